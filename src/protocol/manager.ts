@@ -1,0 +1,145 @@
+import {
+  bool,
+  byteString,
+  f64,
+  list,
+  nothing,
+  oneOf,
+  optional,
+  struct,
+  text,
+  u32,
+  u53,
+  type Value,
+} from "../core/layout.ts";
+import { method, ROLES } from "../rpc/method.ts";
+import { NODE_ROLES, Routing } from "./routing.ts";
+
+export const LEASE_MS = 2000;
+export const HEARTBEAT_MS = 250;
+/** How long the manager holds a `watchRouting` call when nothing changes. */
+export const WATCH_MS = 10_000;
+
+/** What a target knows of itself: complete, alive but not known to be complete, or out of service. */
+export const LOCAL_STATES = ["up-to-date", "online", "offline"] as const;
+export type LocalState = (typeof LOCAL_STATES)[number];
+
+/** What a process says of itself, for routing and for `catena status`. */
+export const NodeInfo = struct({
+  id: text,
+  role: oneOf(NODE_ROLES),
+  /** Empty if it takes no calls. */
+  address: text,
+  pid: u32,
+  /** The URL of its metrics. */
+  metrics: text,
+  /** A storage node's first disk, or a mount's mount point. */
+  dir: optional(text),
+});
+export type NodeInfo = Value<typeof NodeInfo>;
+
+export const DiskReport = struct({
+  path: text,
+  /** Empty if the disk could not be opened. */
+  incarnation: byteString,
+  /** Equal for disks that share free space, so that it is counted once. */
+  device: text,
+  capacity: u53,
+  used: u53,
+  available: u53,
+  failure: optional(text),
+});
+export type DiskReport = Value<typeof DiskReport>;
+
+export const SyncProgress = struct({ checkedChunks: u53, copiedChunks: u53, copiedBytes: u53 });
+export type SyncProgress = Value<typeof SyncProgress>;
+
+export const TargetReport = struct({
+  chain: u32,
+  chainVersion: u32,
+  state: oneOf(LOCAL_STATES),
+  sync: optional(SyncProgress),
+});
+export type TargetReport = Value<typeof TargetReport>;
+
+export const StorageReport = struct({
+  disks: list(DiskReport),
+  /** Leaves out the targets that are serving and well, which is nearly always all of them. */
+  targets: list(TargetReport),
+  /** Votes: the siblings that this node cannot reach. */
+  suspects: list(text),
+});
+export type StorageReport = Value<typeof StorageReport>;
+
+export const Heartbeat = struct({
+  node: NodeInfo,
+  /** Random for each run of the process. */
+  boot: byteString,
+  sequence: u53,
+  routingVersion: u53,
+  /** The node has stopped, and gives up its lease. */
+  leaving: bool,
+  storage: optional(StorageReport),
+});
+export type Heartbeat = Value<typeof Heartbeat>;
+
+export const heartbeat = method({
+  id: 0x100,
+  name: "heartbeat",
+  roles: ROLES,
+  request: Heartbeat,
+  response: struct({
+    /** Counted from when the heartbeat was sent. Zero if withheld. */
+    leaseMs: f64,
+    /** Present if the node's is older. The lease covers this routing's chain versions, and no earlier ones. */
+    routing: optional(Routing),
+  }),
+});
+
+/** Answers once there is a routing newer than `after`, or with nothing after `WATCH_MS`. */
+export const watchRouting = method({
+  id: 0x101,
+  name: "watchRouting",
+  roles: ROLES,
+  request: struct({ after: u53 }),
+  response: optional(Routing),
+});
+
+/** In bytes of file data, that is, after replication. */
+export const Space = struct({ capacity: u53, used: u53, available: u53 });
+export type Space = Value<typeof Space>;
+
+export const clusterSpace = method({
+  id: 0x102,
+  name: "clusterSpace",
+  roles: ROLES,
+  request: nothing,
+  response: Space,
+});
+
+export const NodeStatus = struct({
+  info: NodeInfo,
+  state: oneOf(["up", "down"]),
+  storage: optional(StorageReport),
+});
+export type NodeStatus = Value<typeof NodeStatus>;
+
+export const ClusterStatus = struct({
+  /** There are chains, and every target is serving. */
+  healthy: bool,
+  /** The id of the manager that answered. */
+  primary: text,
+  routing: Routing,
+  /** Every process heard from, managers and mounts too. */
+  nodes: list(NodeStatus),
+  space: Space,
+});
+export type ClusterStatus = Value<typeof ClusterStatus>;
+
+export const clusterStatus = method({
+  id: 0x103,
+  name: "clusterStatus",
+  roles: ROLES,
+  request: nothing,
+  response: ClusterStatus,
+});

@@ -1,0 +1,48 @@
+import { byteString, list, oneOf, struct, text, u32, u53, type Value } from "../core/layout.ts";
+
+/** In the order that a chain lists its targets. */
+export const TARGET_STATES = ["serving", "lastsrv", "syncing", "waiting", "offline"] as const;
+export type TargetState = (typeof TARGET_STATES)[number];
+
+export const NODE_ROLES = ["manager", "meta", "storage", "s3", "mount"] as const;
+export type NodeRole = (typeof NODE_ROLES)[number];
+
+/** One replica of a chain. A node holds at most one target of each chain. */
+export const Target = struct({
+  node: text,
+  /** The disk's place in its node's list. */
+  disk: u32,
+  /** The formatting of the disk that this state speaks of. */
+  incarnation: byteString,
+  state: oneOf(TARGET_STATES),
+});
+export type Target = Value<typeof Target>;
+
+/** Targets run from head to tail. Any change to them raises the version. */
+export const Chain = struct({ id: u32, version: u32, targets: list(Target) });
+export type Chain = Value<typeof Chain>;
+
+/** A fixed list of chain ids. Layouts point into it, so it never changes. */
+export const ChainTable = struct({ id: u32, replicas: u32, chains: list(u32) });
+export type ChainTable = Value<typeof ChainTable>;
+
+/** Where new files go unless their directory says otherwise. */
+export const DEFAULT_TABLE = 1;
+
+export const RoutedNode = struct({
+  id: text,
+  role: oneOf(NODE_ROLES),
+  address: text,
+  state: oneOf(["up", "down"]),
+});
+export type RoutedNode = Value<typeof RoutedNode>;
+
+/** All that a client needs to find data. A later routing has a higher version. */
+export const Routing = struct({
+  version: u53,
+  /** The metadata and storage services. */
+  nodes: list(RoutedNode),
+  chains: list(Chain),
+  tables: list(ChainTable),
+});
+export type Routing = Value<typeof Routing>;
