@@ -1,0 +1,137 @@
+/**
+ * Synchronous system calls. None throws: a failure is the errno, negated.
+ * The constants are those that Linux has on x64 and arm64 alike.
+ */
+import { constants } from "node:os";
+import { getSystemErrorMap } from "node:util";
+import koffi from "koffi";
+import { addressOf, IOV_MAX, IoVector, store64 } from "./memory.ts";
+
+export const ERRNO = constants.errno;
+
+export const MS_RDONLY = 1;
+export const MS_NOSUID = 2;
+export const MS_NODEV = 4;
+export const MS_NOATIME = 1024;
+export const MNT_FORCE = 1;
+export const MNT_DETACH = 2;
+export const UMOUNT_NOFOLLOW = 8;
+export const LOCK_EX = 2;
+export const LOCK_NB = 4;
+export const SOCK_STREAM = 1;
+export const SOCK_NONBLOCK = 0o4000;
+export const SOCK_CLOEXEC = 0o2000000;
+export const SOL_SOCKET = 1;
+
+const AF_UNIX = 1;
+const SCM_RIGHTS = 1;
+const MSG_DONTWAIT = 0x40;
+const MSG_CMSG_CLOEXEC = 0x40000000;
+const F_GETFL = 3;
+const F_SETFL = 4;
+const O_NONBLOCK = 0o4000;
+
+/** `struct msghdr`, in 32-bit words. */
+export const MSGHDR = { vector: 4, vectorCount: 6, control: 8, controlLength: 10, words: 14 } as const;
+/** `struct cmsghdr` with one descriptor, in 32-bit words. */
+const CMSGHDR = { level: 2, type: 3, descriptor: 4, words: 6 } as const;
+
+type Argument = number | string | ArrayBufferView | null;
+export type Call = (...args: Argument[]) => number;
+
+const library = koffi.load(null);
+
+/** A function of the C library. Pass what it returns through `checked`. */
+export function declare(prototype: string): Call {
+  return library.func(prototype);
+}
+
+/** Turns -1 into the errno, negated. Nothing else may be called in between. */
+export function checked(result: number): number {
+  return result < 0 ? -koffi.errno() : result;
+}
+
+const c = {
+  read: declare("long read(int fd, void *into, size_t length)"),
+  writev: declare("long writev(int fd, uintptr_t vector, int count)"),
+  close: declare("int close(int fd)"),
+  fcntl: declare("int fcntl(int fd, int command, long argument)"),
+  flock: declare("int flock(int fd, int operation)"),
+  mount: declare("int mount(str source, str target, str type, unsigned long flags, str data)"),
+  umount2: declare("int umount2(str target, int flags)"),
+  socketpair: declare("int socketpair(int family, int type, int protocol, void *pair)"),
+  recvmsg: declare("long recvmsg(int fd, void *message, int flags)"),
+};
+
+/** Such as "ENOENT". Takes either sign. */
+export function errnoName(errno: number): string {
+  const number = Math.abs(errno);
+  return Object.entries(ERRNO).find(([, value]) => value === number)?.[0] ?? `errno ${number}`;
+}
+
+/** Such as "no such file or directory (ENOENT)". Takes either sign. */
+export function describeErrno(errno: number): string {
+  const text = getSystemErrorMap().get(-Math.abs(errno))?.[1];
+  return text === undefined ? errnoName(errno) : `${text} (${errnoName(errno)})`;
+}
+
+/** Blocks unless `fd` is non-blocking. */
+export function read(fd: number, into: Uint8Array): number {
+  return checked(c.read(fd, into, into.length));
+}
+
+const vector = new IoVector(IOV_MAX);
+
+/** One write, however many parts there are. */
+export function writev(fd: number, parts: readonly Uint8Array[]): number {
+  const fitting = parts.length > IOV_MAX ? [Buffer.concat(parts)] : parts;
+  vector.fill(fitting);
+  return checked(c.writev(fd, vector.address, vector.count));
+}
+
+export function close(fd: number): number {
+  return checked(c.close(fd));
+}
+
+export function setNonBlocking(fd: number): number {
+  const flags = checked(c.fcntl(fd, F_GETFL, 0));
+  return flags < 0 ? flags : checked(c.fcntl(fd, F_SETFL, flags | O_NONBLOCK));
+}
+
+export function flock(fd: number, operation: number): number {
+  return checked(c.flock(fd, operation));
+}
+
+export function mount(source: string, target: string, type: string, flags: number, data: string): number {
+  return checked(c.mount(source, target, type, flags, data));
+}
+
+export function umount2(target: string, flags: number): number {
+  return checked(c.umount2(target, flags));
+}
+
+/** Two connected Unix stream sockets, blocking and close-on-exec. */
+export function socketpair(): [number, number] | number {
+  const pair = Buffer.alloc(8);
+  const result = checked(c.socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair));
+  return result < 0 ? result : [pair.readInt32LE(0), pair.readInt32LE(4)];
+}
+
+/**
+ * Takes a descriptor that was sent with one byte over a Unix socket, and makes it close-on-exec.
+ * Never waits: -EAGAIN if nothing has arrived, -ENOMSG if the peer ended or sent no descriptor.
+ */
+export function receiveDescriptor(socket: number): number {
+  const byte = new Uint8Array(1);
+  const control = new Uint32Array(CMSGHDR.words);
+  const message = new Uint32Array(MSGHDR.words);
+  vector.fill([byte]);
+  store64(message, MSGHDR.vector, vector.address);
+  store64(message, MSGHDR.vectorCount, vector.count);
+  store64(message, MSGHDR.control, addressOf(control));
+  store64(message, MSGHDR.controlLength, control.byteLength);
+  const result = checked(c.recvmsg(socket, message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC));
+  if (result < 0) return result;
+  const sent = result === byte.length && control[CMSGHDR.level] === SOL_SOCKET && control[CMSGHDR.type] === SCM_RIGHTS;
+  return sent ? (control[CMSGHDR.descriptor] as number) : -ERRNO.ENOMSG;
+}
