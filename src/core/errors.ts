@@ -27,6 +27,7 @@ export const FAULTS = {
   Invalid: final("EINVAL"),
   Unsupported: final("EOPNOTSUPP"),
   InUse: final("EBUSY"),
+  SessionExpired: final("EIO"),
 
   // Chains
   StaleChain: passing,
