@@ -1,0 +1,92 @@
+import { execFileSync, spawn } from "node:child_process";
+import { once } from "node:events";
+import { mkdirSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { open } from "lmdb";
+import { expect, onTestFinished, test } from "vitest";
+import { readCounter } from "../../src/kv/kv.ts";
+import { openLmdbKv } from "../../src/kv/lmdb-kv.ts";
+import { kvContract } from "./contract.ts";
+import { run, transfer } from "./workload.ts";
+
+const SLOW = 60_000;
+
+function newDir() {
+  const dir = mkdtempSync(join(tmpdir(), "catena-kv-"));
+  onTestFinished(() => rmSync(dir, { recursive: true }));
+  return join(dir, "store.d");
+}
+
+async function openStore(dir = newDir()) {
+  const kv = await openLmdbKv(dir);
+  onTestFinished(() => kv.close());
+  return kv;
+}
+
+const worker = (...args) => ["--import", "tsx", join(import.meta.dirname, "worker.ts"), ...args.map(String)];
+const transfers = (kv) => run(kv, async (t) => readCounter(await t.get("transfers")));
+
+kvContract(() => openStore());
+
+test("processes that share a store are serializable", { timeout: SLOW }, async () => {
+  const dir = newDir();
+  const children = [1000, 2000].map((seed) => spawn(process.execPath, worker(dir, seed, 200), { stdio: "ignore" }));
+  const exits = Promise.all(children.map(async (child) => (await once(child, "exit"))[0]));
+  const kv = await openStore(dir);
+  let own = 0;
+  while (children.some((child) => child.exitCode === null && child.signalCode === null)) await transfer(kv, own++, 1);
+  expect(await exits).toEqual([0, 0]);
+  expect(await transfers(kv)).toBe(400 + own);
+});
+
+test("a transaction sees another process's commit without a turn of the loop", { timeout: SLOW }, async () => {
+  const dir = newDir();
+  const kv = await openStore(dir);
+  expect(await transfers(kv)).toBe(0);
+  execFileSync(process.execPath, worker(dir, 1, 1));
+  expect(await transfers(kv)).toBe(1);
+});
+
+test("killing a writer loses no commit and blocks no one", { timeout: SLOW }, async () => {
+  const dir = newDir();
+  const kv = await openStore(dir);
+  const child = spawn(process.execPath, worker(dir, 1, 20_000));
+  let acknowledged = 0;
+  child.stdout.on("data", (dots) => {
+    acknowledged += dots.length;
+    if (acknowledged > 50) child.kill("SIGKILL");
+  });
+  await once(child, "close");
+  await transfer(kv, 0, 1);
+  expect(acknowledged).toBeGreaterThan(50);
+  expect(await transfers(kv)).toBeGreaterThan(acknowledged);
+});
+
+test("a burst of commits is there after reopening", async () => {
+  const dir = newDir();
+  const kv = await openLmdbKv(dir);
+  await Promise.all(Array.from({ length: 2000 }, () => run(kv, (t) => t.add("transfers", 1))));
+  await kv.close();
+  expect(await transfers(await openStore(dir))).toBe(2000);
+});
+
+test.each([
+  ["a newer format", "\xffformat", /"catena-kv 2".*upgrade/],
+  ["someone else's database", "\x01other", /not Catena's/],
+])("%s is refused", async (_, key, message) => {
+  const dir = newDir();
+  const database = open({ path: dir, noSubdir: false, encoding: "binary", keyEncoding: "binary" });
+  await database.put(Buffer.from(key, "latin1"), Buffer.from("catena-kv 2"));
+  await database.close();
+  await expect(openLmdbKv(dir)).rejects.toMatchObject({ code: "WrongFormat", message: expect.stringMatching(message) });
+});
+
+test("a file that is not a database is refused and left alone", async () => {
+  const dir = newDir();
+  const garbage = "not a database\n".repeat(1000);
+  mkdirSync(dir);
+  writeFileSync(join(dir, "data.mdb"), garbage);
+  await expect(openLmdbKv(dir)).rejects.toThrow(/cannot open the key-value store/);
+  expect(readFileSync(join(dir, "data.mdb"), "utf8")).toBe(garbage);
+});
