@@ -8,7 +8,9 @@ export const MAX_KEY_LENGTH = 1536;
 export const MAX_ATTRIBUTES_LENGTH = 16 * KiB;
 /** For the changes and the conditions of one update, and the reads of one batch. */
 export const MAX_BATCH_LENGTH = 1024;
-/** A `removeRange` takes at most this many chunks, the first ones. */
+/** For the keys and attributes of one update, together. */
+export const MAX_UPDATE_TEXT = 128 * KiB;
+/** An update's `removeRange` changes take at most this many chunks between them, the first ones. */
 export const MAX_RANGE_REMOVALS = 256;
 /** Keys start with a byte that names their owner. Those below this one are the chain's own. */
 export const FIRST_USER_KEY = "\x01";
@@ -47,7 +49,7 @@ export const Outcome = union({
     /** A `removeRange` reached its limit, so chunks may remain. */
     more: bool,
   },
-  refused: { code: oneOf(["ConditionFailed", "StaleFile", "FileTooLarge"]) },
+  refused: { code: oneOf(["ConditionFailed", "StaleFile", "FileTooLarge", "NoSpace"]) },
 });
 export type Outcome = Value<typeof Outcome>;
 
@@ -70,6 +72,8 @@ export const UpdateReply = struct({
   outcome: optional(Outcome),
   /** The floor for later updates. */
   committed: byteString,
+  /** The chain remembers an outcome for at least this long. */
+  memoryMs: u32,
 });
 export type UpdateReply = Value<typeof UpdateReply>;
 

@@ -13,12 +13,22 @@ import {
   type Value,
 } from "../core/layout.ts";
 import { method, ROLES } from "../rpc/method.ts";
-import { NODE_ROLES, Routing } from "./routing.ts";
+import { NODE_ROLES, type NodeRole, Routing } from "./routing.ts";
 
 export const LEASE_MS = 2000;
 export const HEARTBEAT_MS = 250;
 /** How long the manager holds a `watchRouting` call when nothing changes. */
 export const WATCH_MS = 10_000;
+
+/** Whether clients find nodes of this role through the routing. */
+export function isRouted(role: NodeRole): boolean {
+  return role === "storage" || role === "meta";
+}
+
+/** Only `catena status` cares whether the other roles are up, so they beat less often. */
+export function heartbeatPause(role: NodeRole): number {
+  return isRouted(role) ? HEARTBEAT_MS : 4 * HEARTBEAT_MS;
+}
 
 /** What a target knows of itself: complete, alive but not known to be complete, or out of service. */
 export const LOCAL_STATES = ["up-to-date", "online", "offline"] as const;
@@ -142,4 +152,13 @@ export const clusterStatus = method({
   roles: ROLES,
   request: nothing,
   response: ClusterStatus,
+});
+
+/** Unlike `watchRouting`, this fails at once on a manager that is not the primary. */
+export const currentRouting = method({
+  id: 0x104,
+  name: "currentRouting",
+  roles: ROLES,
+  request: nothing,
+  response: Routing,
 });
