@@ -1,0 +1,80 @@
+import { checkInteger, dataBytes, type Path, viewBytes } from "./arguments.ts";
+import type { FileClient, Handle } from "./client.ts";
+import { naming } from "./path-fault.ts";
+import { Stats } from "./stats.ts";
+
+/** An open file of the library. Calls may overlap. */
+export class FileHandle implements AsyncDisposable {
+  readonly path: Path;
+  readonly #client: FileClient;
+  readonly #handle: Handle;
+  #position = 0;
+  /** The last call that used `#position`. Those take turns, so that they need not be awaited one by one. */
+  #turn: Promise<unknown> = Promise.resolve();
+
+  constructor(client: FileClient, handle: Handle, path: Path) {
+    this.#client = client;
+    this.#handle = handle;
+    this.path = path;
+  }
+
+  /**
+   * Fills `into` from `position`, or from where the last call without one ended.
+   * Resolves with the number of bytes read, which is fewer only at the end of the file.
+   */
+  read(into: ArrayBufferView, position?: number): Promise<number> {
+    return naming("read", [this.path], () => {
+      const bytes = viewBytes("the buffer", into);
+      if (position !== undefined) return this.#handle.read(checkInteger("the position", position), bytes);
+      return this.#inTurn(async () => {
+        const length = await this.#handle.read(this.#position, bytes);
+        this.#position += length;
+        return length;
+      });
+    });
+  }
+
+  /** Writes all of `data`, which may be reused once this resolves. It is durable after `sync` or `close`. */
+  write(data: string | ArrayBufferView, position?: number): Promise<void> {
+    return naming("write", [this.path], async () => {
+      const bytes = dataBytes(data);
+      if (position !== undefined) checkInteger("the position", position);
+      await this.#inTurn(async () => {
+        const offset = await this.#handle.write(position ?? this.#position, bytes);
+        if (position === undefined) this.#position = offset + bytes.length;
+      });
+    });
+  }
+
+  /** Resolves once every earlier write is durable. */
+  sync(): Promise<void> {
+    return naming("sync", [this.path], () => this.#turn.then(() => this.#handle.sync()));
+  }
+
+  truncate(length = 0): Promise<void> {
+    return naming("truncate", [this.path], async () => {
+      checkInteger("the length", length);
+      await this.#inTurn(() => this.#handle.truncate(length));
+    });
+  }
+
+  /** Asks the cluster, so that later reads reach what other clients have added and synced. */
+  stat(): Promise<Stats> {
+    return naming("stat", [this.path], async () => new Stats(await this.#client.getattr(this.#handle.inode.id)));
+  }
+
+  /** Resolves once every earlier write is durable. The file is closed even if it fails. */
+  close(): Promise<void> {
+    return naming("close", [this.path], () => this.#inTurn(() => this.#handle.close()));
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
+  }
+
+  #inTurn<T>(work: () => Promise<T>): Promise<T> {
+    const result = this.#turn.then(work);
+    this.#turn = result.catch(() => {});
+    return result;
+  }
+}
