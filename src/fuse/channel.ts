@@ -1,0 +1,116 @@
+/** The connection to the kernel: reads requests from /dev/fuse, and writes each one's answer exactly once. */
+import { write } from "node:fs";
+import { KiB, NO_BYTES } from "../core/bytes.ts";
+import { assert } from "../core/errors.ts";
+import * as libc from "../sys/libc.ts";
+import { ERRNO } from "../sys/libc.ts";
+import type { SystemHost } from "../sys/system.ts";
+import { NOTIFY, NOTIFY_INVAL_INODE_OUT, OUT_HEADER, setInt64 } from "./abi.ts";
+import { MAX_TRANSFER } from "./reply.ts";
+import { type Header, Inbox, type Operation, type Request } from "./request.ts";
+import { Stalls } from "./stalls.ts";
+
+/** The kernel refuses a read that could not hold the largest write with its headers. */
+const INBOX_LENGTH = MAX_TRANSFER + 4 * KiB;
+/** Requests read in one turn share their frames to the servers. The bound lets replies in between. */
+const REQUESTS_PER_TURN = 64;
+
+export type Served = Request<Exclude<Operation, "interrupt">>;
+
+export class Channel {
+  /** Resolves once the connection has ended and the descriptor is closed. */
+  readonly ended: Promise<void>;
+  readonly #host: SystemHost;
+  readonly #device: number;
+  readonly #inbox = new Inbox(Buffer.allocUnsafeSlow(INBOX_LENGTH));
+  readonly #header = Buffer.alloc(OUT_HEADER.SIZE);
+  readonly #headerView = new DataView(this.#header.buffer, this.#header.byteOffset, OUT_HEADER.SIZE);
+  readonly #stalls: Stalls;
+  readonly #notices = new Set<Promise<void>>();
+  #watch: { close(): void } | undefined;
+  #end: () => void = () => {};
+
+  constructor(host: SystemHost, device: number) {
+    this.#host = host;
+    this.#device = device;
+    this.#stalls = new Stalls(host.clock, ({ header }) => {
+      if (this.fail(header, ERRNO.EINTR)) host.metrics.count("fuse_interrupted");
+    });
+    this.ended = new Promise<void>((resolve) => {
+      this.#end = resolve;
+    }).then(async () => {
+      await Promise.all(this.#notices);
+      libc.close(device);
+    });
+  }
+
+  /** A request's data is good only until `serve` returns. */
+  start(serve: (request: Served) => void): void {
+    this.#watch = this.#host.watch(this.#device, () => this.#drain(serve));
+  }
+
+  /** Programs that still use the mount get ENOTCONN. */
+  close(): void {
+    this.#watch?.close();
+    this.#watch = undefined;
+    this.#stalls.close();
+    this.#end();
+  }
+
+  /** False if the kernel no longer waits for the answer. Then whatever the answer would hand over is still ours. */
+  reply(header: Header, body: Uint8Array = NO_BYTES): boolean {
+    return this.#send(header.unique, 0, body);
+  }
+
+  fail(header: Header, errno: number): boolean {
+    return this.#send(header.unique, errno, NO_BYTES);
+  }
+
+  /**
+   * Makes the kernel ask for a node's attributes again. It leaves the pages alone: dropping those waits for reads
+   * that this process must answer, and a thread caught in that wait would keep a killed mount from ever dying.
+   */
+  async expireAttributes(node: number): Promise<void> {
+    if (this.#watch === undefined) return;
+    const message = new DataView(new ArrayBuffer(OUT_HEADER.SIZE + NOTIFY_INVAL_INODE_OUT.SIZE));
+    message.setUint32(OUT_HEADER.len, message.byteLength, true);
+    message.setInt32(OUT_HEADER.error, NOTIFY.INVAL_INODE, true);
+    setInt64(message, OUT_HEADER.SIZE + NOTIFY_INVAL_INODE_OUT.ino, node);
+    setInt64(message, OUT_HEADER.SIZE + NOTIFY_INVAL_INODE_OUT.off, -1);
+    // It fails only where the kernel has let go of the node, or of the mount.
+    const notice = new Promise<void>((resolve) => write(this.#device, message, () => resolve()));
+    this.#notices.add(notice);
+    await notice;
+    this.#notices.delete(notice);
+  }
+
+  #drain(serve: (request: Served) => void): void {
+    for (let count = 0; count < REQUESTS_PER_TURN && this.#watch !== undefined; count++) {
+      const length = libc.read(this.#device, this.#inbox.buffer);
+      if (length === -ERRNO.EAGAIN || length === -ERRNO.EINTR) return;
+      if (length === -ERRNO.ENODEV || length === -ERRNO.ECONNABORTED) {
+        this.close();
+        return;
+      }
+      const request = this.#inbox.decode(length);
+      if (request === undefined) {
+        this.#host.log.warn({ result: length }, "the kernel failed to deliver a request");
+      } else if (request.op === "interrupt") {
+        this.#stalls.interrupt(request.target);
+      } else {
+        if (request.op !== "forget") this.#stalls.begin(request);
+        serve(request);
+      }
+    }
+  }
+
+  #send(unique: number, errno: number, body: Uint8Array): boolean {
+    if (!this.#stalls.end(unique)) return false;
+    this.#headerView.setUint32(OUT_HEADER.len, OUT_HEADER.SIZE + body.length, true);
+    this.#headerView.setInt32(OUT_HEADER.error, -errno, true);
+    setInt64(this.#headerView, OUT_HEADER.unique, unique);
+    const result = libc.writev(this.#device, [this.#header, body]);
+    assert(result !== -ERRNO.EINVAL, "the kernel understands the reply");
+    return result >= 0;
+  }
+}

@@ -1,0 +1,149 @@
+/** What the kernel has cached: the inodes that it has been given and not yet forgotten, and the names that lead there. */
+import type { ByteString } from "../core/bytes.ts";
+import type { Inode, Step } from "../protocol/meta.ts";
+import { ROOT_NODE } from "./abi.ts";
+
+/** An inode with more cached names, or a longer path, is cheaper to look up again than to check. */
+const MAX_STEPS = 256;
+
+/** A name that the kernel has been told of. */
+interface Link extends Step {
+  /** Until when a walk may have passed through it without asking us. */
+  trustedUntil: number;
+  /** Its place in its node's `links`. */
+  index: number;
+}
+
+export class Node {
+  /** The kernel gives back this many in FORGETs. */
+  lookups = 0;
+  links: Link[] = [];
+  children: Map<ByteString, Link> | undefined;
+
+  /** As last told to the kernel, which raises the length itself as it writes. */
+  mode = 0;
+  length = 0;
+  /** The ctime in the attributes last told, or NaN if the kernel may have kept other ones. */
+  changedAt: number | undefined;
+  /** Attributes that a change made here returned. They answer the GETATTR with which the kernel follows it. */
+  recent: { readonly inode: Inode; readonly until: number } | undefined;
+
+  /** Names the content that the cached pages hold. Undefined until the first open, before which there are none. */
+  pages: number | undefined;
+
+  /** Notes attributes that go to the kernel. It drops those that race with another reply, and does not say so. */
+  tell(inode: Inode): void {
+    const changedAt = changeTime(inode);
+    this.changedAt = this.changedAt === undefined || this.changedAt === changedAt ? changedAt : Number.NaN;
+    this.mode = inode.mode;
+    this.length = inode.length;
+  }
+
+  /** Whether the kernel's attributes, if it has any, are surely these. */
+  agrees(inode: Inode): boolean {
+    return this.changedAt === changeTime(inode) && this.length === inode.length;
+  }
+}
+
+function changeTime({ ctime }: Inode): number {
+  // Wrapped, so that a double holds every nanosecond.
+  return (ctime.seconds % 2 ** 22) * 1e9 + ctime.nanos;
+}
+
+export class Nodes {
+  readonly #nodes = new Map([[ROOT_NODE, new Node()]]);
+
+  get size(): number {
+    return this.#nodes.size;
+  }
+
+  get(id: number): Node | undefined {
+    return this.#nodes.get(id);
+  }
+
+  /** Counts a lookup that reached the kernel. */
+  found(parent: number, name: ByteString, inode: Inode, trustedUntil: number): Node {
+    let node = this.#nodes.get(inode.id);
+    if (node === undefined) {
+      node = new Node();
+      this.#nodes.set(inode.id, node);
+    }
+    node.lookups++;
+    node.tell(inode);
+    this.#link(parent, name, inode.id, trustedUntil);
+    return node;
+  }
+
+  forget(id: number, lookups: number): void {
+    const node = this.#nodes.get(id);
+    if (node === undefined || id === ROOT_NODE) return;
+    node.lookups -= lookups;
+    if (node.lookups > 0) return;
+    for (const { parent, name } of [...node.links, ...(node.children?.values() ?? [])]) this.unlink(parent, name);
+    this.#nodes.delete(id);
+  }
+
+  linkAt(parent: number, name: ByteString): Readonly<Link> | undefined {
+    return this.#nodes.get(parent)?.children?.get(name);
+  }
+
+  unlink(parent: number, name: ByteString): Readonly<Link> | undefined {
+    const link = this.linkAt(parent, name);
+    if (link === undefined) return undefined;
+    this.#nodes.get(parent)?.children?.delete(name);
+    const links = this.#nodes.get(link.inode)?.links ?? [];
+    const last = links.pop();
+    if (last !== undefined && last !== link) {
+      last.index = link.index;
+      links[link.index] = last;
+    }
+    return link;
+  }
+
+  /** The kernel moves its entries as they are, whatever the names had come to mean elsewhere. */
+  rename(parent: number, name: ByteString, newParent: number, newName: ByteString, exchange: boolean): void {
+    const moved = this.unlink(parent, name);
+    const displaced = this.unlink(newParent, newName);
+    if (moved) this.#link(newParent, newName, moved.inode, moved.trustedUntil);
+    if (displaced && exchange) this.#link(parent, name, displaced.inode, displaced.trustedUntil);
+  }
+
+  /**
+   * Every cached name that a walk to this node may have taken on trust. Undefined if that cannot be said: there are
+   * too many, or one has been dropped, and a walk may have passed it just before.
+   */
+  stepsTo(id: number, now: number): Step[] | undefined {
+    const steps: Step[] = [];
+    const reached = new Set([id]);
+    let count = 0;
+    for (const each of reached) {
+      if (each === ROOT_NODE) continue;
+      const links = this.#nodes.get(each)?.links ?? [];
+      count += links.length;
+      if (links.length === 0 || count > MAX_STEPS) return undefined;
+      for (const link of links) {
+        if (now < link.trustedUntil) steps.push(link);
+        reached.add(link.parent);
+      }
+    }
+    return steps;
+  }
+
+  #link(parent: number, name: ByteString, inode: number, trustedUntil: number): void {
+    const directory = this.#nodes.get(parent);
+    const node = this.#nodes.get(inode);
+    if (directory === undefined || node === undefined) return;
+    directory.children ??= new Map();
+    const known = directory.children.get(name);
+    if (known?.inode === inode) {
+      known.trustedUntil = Math.max(known.trustedUntil, trustedUntil);
+      return;
+    }
+    if (known !== undefined) this.unlink(parent, name);
+    const link = { parent, name, inode, trustedUntil, index: node.links.length };
+    // Most inodes have one name, and `push` would reserve room for seventeen.
+    if (link.index === 0) node.links = [link];
+    else node.links.push(link);
+    directory.children.set(name, link);
+  }
+}

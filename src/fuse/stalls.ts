@@ -1,0 +1,92 @@
+/**
+ * Lets programs out of requests that a dead cluster leaves waiting. The work itself goes on, so who may be let out
+ * depends on who could be misled:
+ *
+ * - A program that is being killed sees no result, and is let out of anything. The kernel does not tell us of it
+ *   during asynchronous direct I/O or in the closes of its exit, so we look.
+ * - A program that handles a signal gets EINTR only from a request that it can repeat, and only once the wait has
+ *   outlasted a failover. Most programs are not ready for EINTR from a file.
+ */
+import { constants as fs } from "node:fs";
+import { readFile } from "node:fs/promises";
+import { constants as os } from "node:os";
+import type { Clock, Timer } from "../core/clock.ts";
+import type { Operation, Request } from "./request.ts";
+
+const SWEEP_MS = 250;
+const KILLED_AFTER_MS = 500;
+const INTERRUPTED_AFTER_MS = 5000;
+
+const REPEATABLE = new Set<Operation>(["lookup", "getattr", "readlink", "statfs", "read", "opendir", "readdir"]);
+
+/** Fields of proc_pid_stat(5), counted from the one after the command's name. */
+const STAT = { pendingSignals: 28, exitStatus: 49 };
+const KILL_BIT = 1 << (os.signals.SIGKILL - 1);
+const EXIT_SIGNAL_MASK = 0x7f;
+
+interface Wait {
+  readonly request: Request;
+  waitedMs: number;
+  interrupted: boolean;
+}
+
+/** The requests that have had no answer yet. */
+export class Stalls {
+  readonly #waits = new Map<number, Wait>();
+  readonly #clock: Clock;
+  readonly #letOut: (request: Request) => void;
+  #timer: Timer | undefined;
+
+  constructor(clock: Clock, letOut: (request: Request) => void) {
+    this.#clock = clock;
+    this.#letOut = letOut;
+  }
+
+  begin(request: Request): void {
+    this.#waits.set(request.header.unique, { request, waitedMs: 0, interrupted: false });
+    this.#timer ??= this.#clock.after(SWEEP_MS, () => this.#sweep());
+  }
+
+  /** False if the request was answered before. */
+  end(unique: number): boolean {
+    return this.#waits.delete(unique);
+  }
+
+  interrupt(unique: number): void {
+    const wait = this.#waits.get(unique);
+    if (wait !== undefined) wait.interrupted = true;
+  }
+
+  close(): void {
+    this.#waits.clear();
+    this.#timer?.cancel();
+  }
+
+  async #sweep(): Promise<void> {
+    for (const wait of [...this.#waits.values()]) {
+      if (await mayLeave(wait)) this.#letOut(wait.request);
+      wait.waitedMs += SWEEP_MS;
+    }
+    this.#timer = this.#waits.size > 0 ? this.#clock.after(SWEEP_MS, () => this.#sweep()) : undefined;
+  }
+}
+
+async function mayLeave({ request, waitedMs, interrupted }: Wait): Promise<boolean> {
+  if (interrupted && waitedMs >= INTERRUPTED_AFTER_MS && isRepeatable(request)) return true;
+  // The pages of a mapping are not their writer's alone.
+  if (request.op === "write" && request.writeback) return false;
+  return waitedMs >= KILLED_AFTER_MS && isDying(request.header.thread);
+}
+
+function isRepeatable(request: Request): boolean {
+  return request.op === "open" ? (request.flags & fs.O_TRUNC) === 0 : REPEATABLE.has(request.op);
+}
+
+/** Any fatal signal shows as a pending SIGKILL, and then as the exit status. */
+async function isDying(thread: number): Promise<boolean> {
+  // Off the loop: this read waits for an exec, which may be waiting for us to flush a file.
+  const stat = await readFile(`/proc/${thread}/stat`, "latin1").catch(() => "");
+  const fields = stat.slice(stat.lastIndexOf(")") + 2).split(" ");
+  const killed = Number(fields[STAT.pendingSignals]) & KILL_BIT;
+  return killed !== 0 || (Number(fields[STAT.exitStatus]) & EXIT_SIGNAL_MASK) !== 0;
+}

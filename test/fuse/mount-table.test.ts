@@ -1,0 +1,31 @@
+import fc from "fast-check";
+import { expect, test } from "vitest";
+import { parseMountTable, readMountTable } from "../../src/fuse/mount-table.ts";
+
+const escaped = (text) => text.replace(/[ \t\n\\]/g, (c) => `\\${c.charCodeAt(0).toString(8).padStart(3, "0")}`);
+const awkward = fc.string({ unit: fc.constantFrom(..." \t\n\\-040é#/a") });
+
+test("any path and source survive the kernel's escapes, after any optional fields", () => {
+  const optional = fc.subarray(["shared:7", "master:1", "propagate_from:2", "unbindable"]);
+  fc.assert(
+    fc.property(awkward, awkward, optional, (name, source, fields) => {
+      const path = `/${name}`;
+      const line = ["36 35 0:52 /", escaped(path), "rw,nosuid", ...fields, "- fuse.catena", escaped(source), "rw"];
+      expect(parseMountTable(`${line.join(" ")}\n`)).toEqual([{ path, source, type: "fuse.catena", device: "0:52" }]);
+    }),
+    { seed: 1, numRuns: 1000 },
+  );
+});
+
+test("a line that is cut short is skipped, and spoils no other", () => {
+  const line = "36 35 0:52 / /mnt rw shared:7 - tmpfs none rw";
+  for (let length = 0; length <= line.indexOf(" none"); length++) {
+    expect(parseMountTable(`${line.slice(0, length)}\n${line}`)).toEqual([
+      { path: "/mnt", source: "none", type: "tmpfs", device: "0:52" },
+    ]);
+  }
+});
+
+test("the kernel's own table has /proc", () => {
+  expect(readMountTable()).toContainEqual(expect.objectContaining({ path: "/proc", type: "proc" }));
+});
