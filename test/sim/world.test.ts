@@ -19,9 +19,8 @@ async function receiveAll(stream) {
 async function connected(seed, network = {}) {
   const world = new World(seed, { network });
   const [a, b] = [world.spawn("a"), world.spawn("b")];
-  let accept;
-  const accepted = new Promise((resolve) => (accept = resolve));
-  const { address } = await world.run(b.host.network.listen("b:0", accept));
+  const address = "b:1";
+  const accepted = new Promise((resolve) => b.host.network.listen(address, resolve));
   const [near, far] = await world.run(Promise.all([a.host.network.connect(address, 100), accepted]));
   return { world, a, b, address, near, far };
 }
