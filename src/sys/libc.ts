@@ -4,7 +4,8 @@
  */
 import { constants } from "node:os";
 import { getSystemErrorMap } from "node:util";
-import koffi from "koffi";
+import koffi, { type KoffiFunc } from "koffi";
+import { must } from "../core/errors.ts";
 import { addressOf, IOV_MAX, IoVector, store64 } from "./memory.ts";
 
 export const ERRNO = constants.errno;
@@ -26,18 +27,20 @@ export const SOL_SOCKET = 1;
 const AF_UNIX = 1;
 const SCM_RIGHTS = 1;
 const MSG_DONTWAIT = 0x40;
+const MSG_NOSIGNAL = 0x4000;
+const RWF_NOWAIT = 8;
 const MSG_CMSG_CLOEXEC = 0x40000000;
 const F_GETFL = 3;
 const F_SETFL = 4;
 const O_NONBLOCK = 0o4000;
 
 /** `struct msghdr`, in 32-bit words. */
-export const MSGHDR = { vector: 4, vectorCount: 6, control: 8, controlLength: 10, words: 14 } as const;
+const MSGHDR = { vector: 4, vectorCount: 6, control: 8, controlLength: 10, words: 14 } as const;
 /** `struct cmsghdr` with one descriptor, in 32-bit words. */
 const CMSGHDR = { level: 2, type: 3, descriptor: 4, words: 6 } as const;
 
 type Argument = number | string | ArrayBufferView | null;
-export type Call = (...args: Argument[]) => number;
+type Call = KoffiFunc<(...args: Argument[]) => number>;
 
 const library = koffi.load(null);
 
@@ -60,8 +63,24 @@ const c = {
   mount: declare("int mount(str source, str target, str type, unsigned long flags, str data)"),
   umount2: declare("int umount2(str target, int flags)"),
   socketpair: declare("int socketpair(int family, int type, int protocol, void *pair)"),
-  recvmsg: declare("long recvmsg(int fd, void *message, int flags)"),
+  recvmsg: declare("long recvmsg(int fd, uintptr_t message, int flags)"),
+  sendmsg: declare("long sendmsg(int fd, uintptr_t message, int flags)"),
+  preadv2: declare("long preadv2(int fd, uintptr_t vector, int count, long position, int flags)"),
 };
+
+/** Calls here are synchronous, so all share one vector and one `struct msghdr` that points at it. */
+const vector = new IoVector(IOV_MAX);
+const message = new Uint32Array(MSGHDR.words);
+const messageAddress = addressOf(message);
+store64(message, MSGHDR.vector, vector.address);
+
+function prepareMessage(parts: readonly Uint8Array[], control?: Uint32Array): number {
+  vector.fill(parts);
+  store64(message, MSGHDR.vectorCount, vector.count);
+  store64(message, MSGHDR.control, control ? addressOf(control) : 0);
+  store64(message, MSGHDR.controlLength, control ? control.byteLength : 0);
+  return messageAddress;
+}
 
 /** Such as "ENOENT". Takes either sign. */
 export function errnoName(errno: number): string {
@@ -80,13 +99,26 @@ export function read(fd: number, into: Uint8Array): number {
   return checked(c.read(fd, into, into.length));
 }
 
-const vector = new IoVector(IOV_MAX);
-
 /** One write, however many parts there are. */
 export function writev(fd: number, parts: readonly Uint8Array[]): number {
-  const fitting = parts.length > IOV_MAX ? [Buffer.concat(parts)] : parts;
-  vector.fill(fitting);
+  vector.fill(parts.length > IOV_MAX ? [Buffer.concat(parts)] : parts);
   return checked(c.writev(fd, vector.address, vector.count));
+}
+
+/** Reads only what the page cache holds: -EAGAIN or a short count if the rest needs the device. */
+export function readCached(fd: number, into: Uint8Array, position: number): number {
+  vector.fill([into]);
+  return checked(c.preadv2(fd, vector.address, vector.count, position, RWF_NOWAIT));
+}
+
+/** Fills at most IOV_MAX parts from a socket, without waiting. */
+export function receive(socket: number, into: readonly Uint8Array[]): number {
+  return checked(c.recvmsg(socket, prepareMessage(into), MSG_DONTWAIT));
+}
+
+/** Sends from at most IOV_MAX parts, without waiting and without SIGPIPE. */
+export function send(socket: number, parts: readonly Uint8Array[]): number {
+  return checked(c.sendmsg(socket, prepareMessage(parts), MSG_DONTWAIT | MSG_NOSIGNAL));
 }
 
 export function close(fd: number): number {
@@ -122,16 +154,10 @@ export function socketpair(): [number, number] | number {
  * Never waits: -EAGAIN if nothing has arrived, -ENOMSG if the peer ended or sent no descriptor.
  */
 export function receiveDescriptor(socket: number): number {
-  const byte = new Uint8Array(1);
   const control = new Uint32Array(CMSGHDR.words);
-  const message = new Uint32Array(MSGHDR.words);
-  vector.fill([byte]);
-  store64(message, MSGHDR.vector, vector.address);
-  store64(message, MSGHDR.vectorCount, vector.count);
-  store64(message, MSGHDR.control, addressOf(control));
-  store64(message, MSGHDR.controlLength, control.byteLength);
-  const result = checked(c.recvmsg(socket, message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC));
+  const flags = MSG_DONTWAIT | MSG_CMSG_CLOEXEC;
+  const result = checked(c.recvmsg(socket, prepareMessage([new Uint8Array(1)], control), flags));
   if (result < 0) return result;
-  const sent = result === byte.length && control[CMSGHDR.level] === SOL_SOCKET && control[CMSGHDR.type] === SCM_RIGHTS;
-  return sent ? (control[CMSGHDR.descriptor] as number) : -ERRNO.ENOMSG;
+  const sent = control[CMSGHDR.level] === SOL_SOCKET && control[CMSGHDR.type] === SCM_RIGHTS;
+  return sent ? must(control[CMSGHDR.descriptor]) : -ERRNO.ENOMSG;
 }

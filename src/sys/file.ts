@@ -1,0 +1,215 @@
+import type { FileHandle } from "node:fs/promises";
+import { MiB, totalLength } from "../core/bytes.ts";
+import { Fault } from "../core/errors.ts";
+import type { Metrics } from "../core/metrics.ts";
+import type { DiskFile } from "./disk.ts";
+import type { Done, Driver } from "./driver.ts";
+import { describeErrno, ERRNO, readCached } from "./libc.ts";
+import type { Loop } from "./loop.ts";
+import { Unwritten } from "./memory.ts";
+
+const FALLOC_FL_KEEP_SIZE = 1;
+const FALLOC_FL_PUNCH_HOLE = 2;
+/** Copying more than this from the page cache would hold the loop up for over a millisecond. */
+const MAX_INLINE_READ = 4 * MiB;
+const ZEROS_PER_WRITE = MiB;
+
+export interface FileContext {
+  readonly loop: Loop;
+  readonly driver: Driver;
+  readonly metrics: Metrics;
+}
+
+/** Takes an errno of either sign. */
+export function diskFault(action: string, path: string, errno: number): Fault {
+  const cause = `cannot ${action} ${path}: ${describeErrno(errno)}`;
+  return Math.abs(errno) === ERRNO.ENOSPC || Math.abs(errno) === ERRNO.EDQUOT
+    ? new Fault("NoSpace", `${cause}; free some space or add a disk`)
+    : new Fault("DiskFailed", `${cause}; check the path, its permissions and its device`);
+}
+
+/** Turns the failure of a `node:fs` call into a fault, and lets anything else through. */
+export async function orDiskFault<T>(action: string, path: string, call: Promise<T>): Promise<T> {
+  try {
+    return await call;
+  } catch (error) {
+    const { errno } = error as NodeJS.ErrnoException;
+    throw errno === undefined ? error : diskFault(action, path, errno);
+  }
+}
+
+export class SystemFile implements DiskFile {
+  readonly initialLength: number;
+  private readonly context: FileContext;
+  private readonly path: string;
+  private readonly handle: FileHandle;
+  private readonly fd: number;
+  private readonly onClosed: () => void;
+  /** The length that the file has once all that was asked of it is done. */
+  private length: number;
+  private readsFromCache = true;
+  /** Set while the file grows without `fallocate`. Truncation would cut off a write that overtook it. */
+  private growing: Promise<void> | undefined;
+  private lastFlush: Promise<void> = Promise.resolve();
+  private nextFlush: Promise<void> | undefined;
+  /** Calls that still need the descriptor. Closing it sooner could send them to whichever file gets its number. */
+  private users = 0;
+  private onUnused: (() => void) | undefined;
+  private closing: Promise<void> | undefined;
+
+  constructor(context: FileContext, path: string, handle: FileHandle, length: number, onClosed: () => void) {
+    this.context = context;
+    this.path = path;
+    this.handle = handle;
+    this.fd = handle.fd;
+    this.initialLength = this.length = length;
+    this.onClosed = onClosed;
+  }
+
+  read(into: Uint8Array, position: number, done: (fault: Fault | undefined) => void): void {
+    const { loop, metrics } = this.context;
+    if (this.closing) {
+      loop.complete(() => done(this.closedFault()));
+      return;
+    }
+    const cached = this.tryCache(into, position);
+    if (cached === into.length) {
+      loop.complete(() => done(undefined));
+      return;
+    }
+    metrics.count("disk_reads_off_loop");
+    this.users++;
+    this.readRest(into.subarray(cached), position + cached, (fault) => {
+      this.release();
+      done(fault);
+    });
+  }
+
+  write(parts: readonly Uint8Array[], position: number): Promise<void> {
+    return this.use(() => this.writeAll(parts, position));
+  }
+
+  /**
+   * The kernel reports a lost write to one flush only, and then calls the pages clean.
+   * So flushes take turns, those that wait share the next, and a failure is passed on to all later ones.
+   */
+  flush(): Promise<void> {
+    return this.use(() => {
+      this.nextFlush ??= this.lastFlush.then(async () => {
+        this.nextFlush = undefined;
+        const result = await new Promise<number>((done) => this.context.driver.fdatasync(this.fd, done));
+        if (result < 0) throw diskFault("flush", this.path, result);
+      });
+      this.lastFlush = this.nextFlush;
+      return this.nextFlush;
+    });
+  }
+
+  allocate(position: number, length: number): Promise<void> {
+    return this.use(async () => {
+      if (length === 0) return;
+      const reserved = await this.fallocate("allocate space in", 0, position, length);
+      this.length = Math.max(this.length, position + length);
+      if (!reserved) await this.grow();
+    });
+  }
+
+  deallocate(position: number, length: number): Promise<void> {
+    return this.use(async () => {
+      const mode = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
+      if (length === 0 || (await this.fallocate("free space in", mode, position, length))) return;
+      const end = Math.min(position + length, this.length);
+      const zeros = Buffer.alloc(ZEROS_PER_WRITE);
+      for (let at = position; at < end; at += zeros.length) await this.writeAll([zeros.subarray(0, end - at)], at);
+    });
+  }
+
+  close(): Promise<void> {
+    this.closing ??= this.closeWhenUnused();
+    return this.closing;
+  }
+
+  /** How many bytes at the start of `into` the page cache supplied. */
+  private tryCache(into: Uint8Array, position: number): number {
+    if (into.length === 0 || into.length > MAX_INLINE_READ || !this.readsFromCache) return 0;
+    const result = readCached(this.fd, into, position);
+    if (result === -ERRNO.EOPNOTSUPP) this.readsFromCache = false;
+    return Math.max(result, 0);
+  }
+
+  private readRest(into: Uint8Array, position: number, done: (fault: Fault | undefined) => void): void {
+    this.context.driver.read(this.fd, into, position, (result) => {
+      if (result === -ERRNO.EINTR) return this.readRest(into, position, done);
+      if (result < 0) return done(diskFault("read", this.path, result));
+      if (result === 0) into.fill(0);
+      else if (result < into.length) return this.readRest(into.subarray(result), position + result, done);
+      done(undefined);
+    });
+  }
+
+  private async writeAll(parts: readonly Uint8Array[], position: number): Promise<void> {
+    while (this.growing) await this.growing;
+    const unwritten = new Unwritten(parts);
+    if (!unwritten.isEmpty) this.length = Math.max(this.length, position + totalLength(parts));
+    for (let at = position; !unwritten.isEmpty; ) {
+      const written = await uninterrupted((done) => this.context.driver.writev(this.fd, unwritten.next(), at, done));
+      if (written <= 0) throw diskFault("write", this.path, written || ERRNO.EIO);
+      unwritten.advance(written);
+      at += written;
+    }
+  }
+
+  /** False if the file system does not support it. */
+  private async fallocate(action: string, mode: number, position: number, length: number): Promise<boolean> {
+    const result = await uninterrupted((done) => this.context.driver.fallocate(this.fd, mode, position, length, done));
+    if (result === 0) return true;
+    if (result !== -ERRNO.EOPNOTSUPP) throw diskFault(action, this.path, result);
+    this.context.metrics.count("disk_fallocate_unsupported");
+    return false;
+  }
+
+  /** Extends the file with a hole. Nothing is reserved, so a full device shows at the write instead. */
+  private async grow(): Promise<void> {
+    while (this.growing) await this.growing;
+    const grown = orDiskFault("extend", this.path, this.handle.truncate(this.length));
+    const finish = (): void => {
+      this.growing = undefined;
+    };
+    this.growing = grown.then(finish, finish);
+    await grown;
+  }
+
+  private async use(call: () => Promise<void>): Promise<void> {
+    if (this.closing) throw this.closedFault();
+    this.users++;
+    try {
+      await call();
+    } finally {
+      this.release();
+    }
+  }
+
+  private release(): void {
+    if (--this.users === 0) this.onUnused?.();
+  }
+
+  private closedFault(): Fault {
+    return new Fault("DiskFailed", `${this.path} has been closed`);
+  }
+
+  private async closeWhenUnused(): Promise<void> {
+    if (this.users > 0) {
+      await new Promise<void>((resolve) => {
+        this.onUnused = resolve;
+      });
+    }
+    await orDiskFault("close", this.path, this.handle.close()).finally(this.onClosed);
+  }
+}
+
+async function uninterrupted(call: (done: Done) => void): Promise<number> {
+  for (;;) {
+    const result = await new Promise(call);
+    if (result !== -ERRNO.EINTR) return result;
+  }
+}
