@@ -17,6 +17,8 @@ import { NODE_ROLES, type NodeRole, Routing } from "./routing.ts";
 
 export const LEASE_MS = 2000;
 export const HEARTBEAT_MS = 250;
+/** The holder of a lease or a term uses only this share of it, so clocks may differ in rate by 5%. */
+export const CLOCK_MARGIN = 0.95;
 /** How long the manager holds a `watchRouting` call when nothing changes. */
 export const WATCH_MS = 10_000;
 
