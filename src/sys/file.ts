@@ -1,6 +1,6 @@
 import type { FileHandle } from "node:fs/promises";
 import { MiB, totalLength } from "../core/bytes.ts";
-import { Fault } from "../core/errors.ts";
+import { assert, Fault } from "../core/errors.ts";
 import type { Metrics } from "../core/metrics.ts";
 import type { DiskFile } from "./disk.ts";
 import type { Done, Driver } from "./driver.ts";
@@ -67,6 +67,7 @@ export class SystemFile implements DiskFile {
   }
 
   read(into: Uint8Array, position: number, done: (fault: Fault | undefined) => void): void {
+    checkOffset(position);
     const { loop, metrics } = this.context;
     if (this.closing) {
       loop.complete(() => done(this.closedFault()));
@@ -86,6 +87,7 @@ export class SystemFile implements DiskFile {
   }
 
   write(parts: readonly Uint8Array[], position: number): Promise<void> {
+    checkOffset(position);
     return this.use(() => this.writeAll(parts, position));
   }
 
@@ -161,6 +163,8 @@ export class SystemFile implements DiskFile {
 
   /** False if the file system does not support it. */
   private async fallocate(action: string, mode: number, position: number, length: number): Promise<boolean> {
+    checkOffset(position);
+    checkOffset(length);
     const result = await uninterrupted((done) => this.context.driver.fallocate(this.fd, mode, position, length, done));
     if (result === 0) return true;
     if (result !== -ERRNO.EOPNOTSUPP) throw diskFault(action, this.path, result);
@@ -205,6 +209,11 @@ export class SystemFile implements DiskFile {
     }
     await orDiskFault("close", this.path, this.handle.close()).finally(this.onClosed);
   }
+}
+
+/** The drivers would take a negative number or NaN for some other place in the file. */
+function checkOffset(offset: number): void {
+  assert(Number.isSafeInteger(offset) && offset >= 0, "a file offset is a whole number");
 }
 
 async function uninterrupted(call: (done: Done) => void): Promise<number> {
