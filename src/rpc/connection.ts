@@ -199,6 +199,7 @@ export class Connection implements ChannelOwner {
   }
 
   #drop(why: string): void {
+    this.#host.metrics.count("rpc_connection_dropped");
     this.close(new Fault("Unreachable", `the connection to ${this.#address} was dropped because ${why}`));
   }
 }

@@ -12,7 +12,7 @@ import { timingSafeEqual } from "node:crypto";
 import { type ByteString, fromByteString } from "../core/bytes.ts";
 import type { Clock } from "../core/clock.ts";
 import { Fault } from "../core/errors.ts";
-import { byteString, decode, encode, type Layout, oneOf, optional, struct, text, u32 } from "../core/layout.ts";
+import { byteString, decode, encode, type Layout, oneOf, struct, text, u32 } from "../core/layout.ts";
 import type { Host } from "../sys/host.ts";
 import type { Address, Stream } from "../sys/network.ts";
 import { protocolBreach } from "./channel.ts";
@@ -32,7 +32,8 @@ const NONCE_LENGTH = 16;
 const Hello = struct({ role: oneOf(ROLES), id: text, nonce: byteString });
 const Challenge = struct({ window: struct({ requests: u32, bytes: u32 }), nonce: byteString });
 const Proof = byteString;
-const Verdict = optional(byteString);
+const Verdict = byteString;
+const REFUSED = "";
 
 /** The client's side. Resolves with the server's window. The caller closes the stream on failure. */
 export function introduce(host: Host, stream: Stream, address: Address, credentials: Credentials): Promise<WindowSize> {
@@ -43,7 +44,7 @@ export function introduce(host: Host, stream: Stream, address: Address, credenti
     const proofs = talk.proofs(key);
     await talk.say(Proof, proofs.client);
     const verdict = await talk.hear(Verdict);
-    if (verdict === undefined) {
+    if (verdict === REFUSED) {
       throw new Fault("Unauthorized", `${address} refused the secret: use the cluster.toml of its cluster`);
     }
     if (!sameProof(verdict, proofs.server)) {
@@ -65,7 +66,7 @@ export function admit(host: Host, stream: Stream, secret: ByteString, window: Wi
     await talk.say(Challenge, challenge);
     const proofs = talk.proofs(deriveCredentials(secret, { role, id }).key);
     const genuine = sameProof(await talk.hear(Proof), proofs.client);
-    await talk.say(Verdict, genuine ? proofs.server : undefined);
+    await talk.say(Verdict, genuine ? proofs.server : REFUSED);
     if (!genuine) throw new Fault("Unauthorized", "a client has the wrong secret: give it this cluster's cluster.toml");
     return { role, id };
   });

@@ -1,5 +1,5 @@
 /** TCP between simulated machines, at addresses `machine:port`. */
-import { KiB, totalLength } from "../../src/core/bytes.ts";
+import { KiB, NO_BYTES, totalLength } from "../../src/core/bytes.ts";
 import { checksum } from "../../src/core/checksum.ts";
 import { assert, Fault } from "../../src/core/errors.ts";
 import type { Address, Listener, Network, Stream } from "../../src/sys/network.ts";
@@ -217,6 +217,7 @@ export class FakeStream implements Stream {
     this.#state = "closed";
     this.#arrived = [];
     this.#world.network.streams.delete(this);
+    this.peer.#wakeSend();
   }
 
   #end(): void {
@@ -253,6 +254,8 @@ export class FakeStream implements Stream {
       const room = this.#world.network.options.bufferBytes - this.#unreceived;
       if (room <= 0) {
         this.#sendIsBlocked = true;
+        // TCP probes a full window, and so learns of a peer that lost power and came back.
+        if (this.peer.#state === "closed") this.#transmit(NO_BYTES);
         return;
       }
       const bytes = Buffer.allocUnsafe(this.#cut(Math.min(room, sending.left)));

@@ -112,6 +112,16 @@ describe("network", () => {
     expect(await world.run(sending)).toBe(false);
   });
 
+  test("a held sender learns of a power cut once the machine is back", async () => {
+    const { world, near } = await connected(1, { bufferBytes: 100 });
+    const sending = send(near, Buffer.alloc(101));
+    await world.advance(10);
+    world.cutPower("b");
+    await expect(world.run(sending)).rejects.toThrow("deadlock");
+    world.spawn("b");
+    expect(await world.run(sending)).toBe(false);
+  });
+
   test("a partition holds one direction until it heals", async () => {
     const { world, near, far } = await connected(1);
     world.network.partition("a", "b");
