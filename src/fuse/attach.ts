@@ -7,7 +7,7 @@ import { text } from "node:stream/consumers";
 import { KiB } from "../core/bytes.ts";
 import { Fault, must } from "../core/errors.ts";
 import * as libc from "../sys/libc.ts";
-import { MOUNT_TYPE, mountAt, SUBTYPE } from "./mount-table.ts";
+import { MOUNT_TYPE, SUBTYPE } from "./mount-table.ts";
 
 const DEVICE = "/dev/fuse";
 const HELPER = "fusermount3";
@@ -125,7 +125,7 @@ export async function detach(path: string, lazy: boolean): Promise<void> {
  * INIT can only lower the kernel's read-ahead, so this goes before it is answered. Only root may raise it, and only
  * where /sys is writable; other mounts keep the kernel's 128 KiB.
  */
-export function raiseReadAhead(path: string, bytes: number): void {
-  const setting = `/sys/class/bdi/${mountAt(path)?.device}/read_ahead_kb`;
+export function raiseReadAhead(device: string | undefined, bytes: number): void {
+  const setting = `/sys/class/bdi/${device}/read_ahead_kb`;
   if (permits(setting, constants.W_OK)) writeFileSync(setting, String(bytes / KiB));
 }

@@ -14,6 +14,9 @@ import { Stalls } from "./stalls.ts";
 const INBOX_LENGTH = MAX_TRANSFER + 4 * KiB;
 /** Requests read in one turn share their frames to the servers. The bound lets replies in between. */
 const REQUESTS_PER_TURN = 64;
+const MAX_SPARE_INBOXES = 16;
+
+const newInbox = (): Inbox => new Inbox(Buffer.allocUnsafeSlow(INBOX_LENGTH));
 
 export type Served = Request<Exclude<Operation, "interrupt">>;
 
@@ -22,7 +25,8 @@ export class Channel {
   readonly ended: Promise<void>;
   readonly #host: SystemHost;
   readonly #device: number;
-  readonly #inbox = new Inbox(Buffer.allocUnsafeSlow(INBOX_LENGTH));
+  readonly #spareInboxes: Inbox[] = [];
+  #inbox = newInbox();
   readonly #header = Buffer.alloc(OUT_HEADER.SIZE);
   readonly #headerView = new DataView(this.#header.buffer, this.#header.byteOffset, OUT_HEADER.SIZE);
   readonly #stalls: Stalls;
@@ -44,9 +48,22 @@ export class Channel {
     });
   }
 
-  /** A request's data is good only until `serve` returns. */
+  get isOpen(): boolean {
+    return this.#watch !== undefined;
+  }
+
+  /** A request's data is good only until `serve` returns, unless that calls `keepData`. */
   start(serve: (request: Served) => void): void {
     this.#watch = this.#host.watch(this.#device, () => this.#drain(serve));
+  }
+
+  /** Keeps the data of the request being served where it is, until the function returned is called. */
+  keepData(): () => void {
+    const kept = this.#inbox;
+    this.#inbox = this.#spareInboxes.pop() ?? newInbox();
+    return () => {
+      if (this.#spareInboxes.length < MAX_SPARE_INBOXES) this.#spareInboxes.push(kept);
+    };
   }
 
   /** Programs that still use the mount get ENOTCONN. */
@@ -71,7 +88,7 @@ export class Channel {
    * that this process must answer, and a thread caught in that wait would keep a killed mount from ever dying.
    */
   async expireAttributes(node: number): Promise<void> {
-    if (this.#watch === undefined) return;
+    if (!this.isOpen) return;
     const message = new DataView(new ArrayBuffer(OUT_HEADER.SIZE + NOTIFY_INVAL_INODE_OUT.SIZE));
     message.setUint32(OUT_HEADER.len, message.byteLength, true);
     message.setInt32(OUT_HEADER.error, NOTIFY.INVAL_INODE, true);
@@ -85,7 +102,7 @@ export class Channel {
   }
 
   #drain(serve: (request: Served) => void): void {
-    for (let count = 0; count < REQUESTS_PER_TURN && this.#watch !== undefined; count++) {
+    for (let count = 0; count < REQUESTS_PER_TURN && this.isOpen; count++) {
       const length = libc.read(this.#device, this.#inbox.buffer);
       if (length === -ERRNO.EAGAIN || length === -ERRNO.EINTR) return;
       if (length === -ERRNO.ENODEV || length === -ERRNO.ECONNABORTED) {

@@ -1,51 +1,52 @@
+import type { ByteString } from "../core/bytes.ts";
+import type { DirectoryPage } from "../files/client.ts";
 import type { DirectoryEntry, Inode } from "../protocol/meta.ts";
-
-export interface Page {
-  readonly directory: Inode;
-  readonly entries: readonly DirectoryEntry[];
-  readonly more: boolean;
-}
 
 /**
  * The entries of an open directory, as far as they have been read. An offset is a place in this list, which only
  * grows until the program rewinds, so offsets hold while the directory changes.
  */
 export class Listing {
-  readonly #dots: readonly DirectoryEntry[];
   #entries: DirectoryEntry[] = [];
-  #more = true;
-
-  constructor({ id, directory }: Inode) {
-    this.#dots = [
-      { name: ".", id, type: "directory" },
-      { name: "..", id: directory?.parent ?? id, type: "directory" },
-    ];
-    this.#rewind();
-  }
+  /** The name after which the next page starts. Undefined once the last page is in. */
+  #after: ByteString | undefined = "";
 
   /**
    * Gives up to `limit` entries from `offset` on, and none only at the end. Only those fetched by this very call carry
    * attributes, because the kernel would take older ones for news.
    */
-  async read(offset: number, limit: number, fetch: (after: string) => Promise<Page>): Promise<DirectoryEntry[]> {
-    if (offset === 0) this.#rewind();
+  async read(
+    offset: number,
+    limit: number,
+    fetch: (after: ByteString) => Promise<DirectoryPage>,
+  ): Promise<DirectoryEntry[]> {
+    if (offset === 0) {
+      this.#entries = [];
+      this.#after = "";
+    }
+    const entries = this.#entries;
     let fresh: readonly DirectoryEntry[] = [];
-    while (this.#more && this.#entries.length <= Math.max(offset, this.#dots.length)) {
-      const entries = this.#entries;
-      const last = entries.length > this.#dots.length ? entries.at(-1) : undefined;
-      const page = await fetch(last?.name ?? "");
-      // An interrupted call may come back after a later one has moved on.
-      if (entries !== this.#entries || (last ?? this.#dots.at(-1)) !== entries.at(-1)) continue;
+    while (this.#after !== undefined && entries.length <= offset) {
+      const known = entries.length;
+      const page: DirectoryPage = await fetch(this.#after);
+      // This call was interrupted, and a later one has moved on.
+      if (entries !== this.#entries) return [];
+      if (entries.length !== known) continue;
+      if (known === 0) entries.push(...dots(page.directory));
       fresh = page.entries;
       for (const { name, id, type } of fresh) entries.push({ name, id, type });
-      this.#more = page.more;
+      this.#after = page.more ? fresh.at(-1)?.name : undefined;
     }
-    const firstFresh = this.#entries.length - fresh.length;
-    return this.#entries.slice(offset, offset + limit).map((entry, i) => fresh[offset + i - firstFresh] ?? entry);
+    const firstFresh = entries.length - fresh.length - offset;
+    return entries
+      .slice(offset, offset + limit)
+      .map((entry, i) => (i < firstFresh ? entry : (fresh[i - firstFresh] ?? entry)));
   }
+}
 
-  #rewind(): void {
-    this.#entries = [...this.#dots];
-    this.#more = true;
-  }
+function dots({ id, directory }: Inode): DirectoryEntry[] {
+  return [
+    { name: ".", id, type: "directory" },
+    { name: "..", id: directory?.parent ?? id, type: "directory" },
+  ];
 }

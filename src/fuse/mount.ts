@@ -1,5 +1,11 @@
+import { Fault } from "../core/errors.ts";
 import type { FileClient } from "../files/client.ts";
 import type { SystemHost } from "../sys/system.ts";
+import { attach, detach, raiseReadAhead, whyNoFuse } from "./attach.ts";
+import { Channel } from "./channel.ts";
+import { checkMountPoint } from "./mount-point.ts";
+import { mountAt } from "./mount-table.ts";
+import { READ_AHEAD, Session } from "./session.ts";
 
 export interface MountOptions {
   /** The mount point. It goes through `checkMountPoint`. */
@@ -21,4 +27,30 @@ export interface Mount {
 }
 
 /** Resolves once the mount serves. This process must never touch it. Close `files` after `ended`. */
-export declare function mountFileSystem(host: SystemHost, files: FileClient, options: MountOptions): Promise<Mount>;
+export async function mountFileSystem(host: SystemHost, files: FileClient, options: MountOptions): Promise<Mount> {
+  const obstacle = whyNoFuse();
+  if (obstacle !== undefined) throw new Fault("Unsupported", `cannot mount: ${obstacle}`);
+  const path = await checkMountPoint(options.path);
+  const channel = new Channel(host, await attach(path, options.source));
+  const device = mountAt(path)?.device;
+  raiseReadAhead(device, READ_AHEAD);
+  const session = new Session(host, files, channel);
+  const ended = channel.ended.then(() => session.openFiles.closeAll());
+
+  async function unmount({ force = false } = {}): Promise<void> {
+    await session.openFiles.flushAll();
+    // Someone may have unmounted this one, and mounted another in its place.
+    if (channel.isOpen && mountAt(path)?.device === device) await detach(path, force);
+    // A copy in another mount namespace would keep the connection up for ever.
+    channel.close();
+    await ended;
+  }
+
+  try {
+    await Promise.race([session.start(), ended]);
+  } catch (error) {
+    await unmount({ force: true });
+    throw error;
+  }
+  return { path, ended, unmount };
+}

@@ -28,8 +28,10 @@ export class Node {
   /** Attributes that a change made here returned. They answer the GETATTR with which the kernel follows it. */
   recent: { readonly inode: Inode; readonly until: number } | undefined;
 
-  /** Names the content that the cached pages hold. Undefined until the first open, before which there are none. */
+  /** The stamp of the content in the cached pages: NaN if it is unknown, and undefined until the first open. */
   pages: number | undefined;
+  /** The handle whose open was the last to be told to drop the pages. */
+  droppedBy = 0;
 
   /** Notes attributes that go to the kernel. It drops those that race with another reply, and does not say so. */
   tell(inode: Inode): void {
@@ -37,6 +39,7 @@ export class Node {
     this.changedAt = this.changedAt === undefined || this.changedAt === changedAt ? changedAt : Number.NaN;
     this.mode = inode.mode;
     this.length = inode.length;
+    if (this.recent?.inode !== inode) this.recent = undefined;
   }
 
   /** Whether the kernel's attributes, if it has any, are surely these. */

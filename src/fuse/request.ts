@@ -218,7 +218,9 @@ export class Inbox {
     const valid = this.#u32(at + SETATTR_IN.valid);
     const time = (given: number, now: number, seconds: number, nanos: number): Time | "now" | undefined => {
       if (valid & now) return "now";
-      return valid & given ? { seconds: this.#i64(at + seconds), nanos: this.#u32(at + nanos) } : undefined;
+      if ((valid & given) === 0) return undefined;
+      const clamped = Math.max(Number.MIN_SAFE_INTEGER, Math.min(this.#i64(at + seconds), Number.MAX_SAFE_INTEGER));
+      return { seconds: clamped, nanos: this.#u32(at + nanos) };
     };
     return {
       mode: valid & FATTR.MODE ? this.#u32(at + SETATTR_IN.mode) : undefined,

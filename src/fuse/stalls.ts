@@ -17,7 +17,16 @@ const SWEEP_MS = 250;
 const KILLED_AFTER_MS = 500;
 const INTERRUPTED_AFTER_MS = 5000;
 
-const REPEATABLE = new Set<Operation>(["lookup", "getattr", "readlink", "statfs", "read", "opendir", "readdir"]);
+const REPEATABLE = new Set<Operation>([
+  "lookup",
+  "getattr",
+  "readlink",
+  "statfs",
+  "read",
+  "fsync",
+  "opendir",
+  "readdir",
+]);
 
 /** Fields of proc_pid_stat(5), counted from the one after the command's name. */
 const STAT = { pendingSignals: 28, exitStatus: 49 };

@@ -1,0 +1,72 @@
+/** Operations on attributes. The kernel has checked the caller's permission. */
+import { constants } from "node:fs";
+import { Fault } from "../core/errors.ts";
+import { type Inode, type Time, timeFromMs } from "../protocol/meta.ts";
+import { CACHE_MS, type Context } from "./context.ts";
+import type { Header, Request } from "./request.ts";
+
+export const PERMISSION_BITS = 0o7777;
+const SETUID = 0o4000;
+const SETGID = 0o2000;
+
+/** The mode that a write, truncate or chown leaves, if it is another. Setgid without group execute is no privilege. */
+export function modeWithoutPrivileges(mode: number): number | undefined {
+  const privileges = mode & (mode & constants.S_IXGRP ? SETUID | SETGID : SETUID);
+  return privileges === 0 ? undefined : mode & ~privileges;
+}
+
+/** The kernel leaves this to us, and in return asks nothing before a write. */
+export function dropPrivileges({ files, channel, nodes }: Context, id: number): Promise<void> | undefined {
+  const node = nodes.get(id);
+  const mode = node && modeWithoutPrivileges(node.mode);
+  if (node === undefined || mode === undefined) return undefined;
+  return files.setattr(id, { mode }).then(() => {
+    node.mode = mode;
+    return channel.expireAttributes(id);
+  });
+}
+
+export function checkFileSize(size: number): void {
+  if (!Number.isSafeInteger(size)) throw new Fault("FileTooLarge", "a file must be smaller than 8 PiB");
+}
+
+function replyAttributes({ channel, body, nodes }: Context, header: Header, inode: Inode, validMs = CACHE_MS): void {
+  if (channel.reply(header, body.attributes(inode, validMs).take())) nodes.get(inode.id)?.tell(inode);
+}
+
+export async function getattr(context: Context, { header }: Request<"getattr">): Promise<void> {
+  const recent = context.nodes.get(header.node)?.recent;
+  const leftMs = recent === undefined ? 0 : recent.until - context.host.clock.now();
+  if (recent !== undefined && leftMs > 0) replyAttributes(context, header, recent.inode, Math.min(leftMs, CACHE_MS));
+  else replyAttributes(context, header, await context.files.getattr(header.node));
+}
+
+export async function setattr(context: Context, request: Request<"setattr">): Promise<void> {
+  const { host, files, nodes } = context;
+  const { header, size, uid, gid } = request;
+  const now = timeFromMs(host.clock.wall());
+  const timeOf = (time: Time | "now" | undefined): Time | undefined => (time === "now" ? now : time);
+  const unprivileged = request.dropPrivileges ? modeWithoutPrivileges(nodes.get(header.node)?.mode ?? 0) : undefined;
+  const changes = {
+    mode: request.mode === undefined ? unprivileged : request.mode & PERMISSION_BITS,
+    uid,
+    gid,
+    atime: timeOf(request.atime),
+    // A truncate sets it anyway.
+    mtime: size !== undefined && request.mtime === "now" ? undefined : timeOf(request.mtime),
+  };
+  let inode: Inode | undefined;
+  if (size !== undefined) {
+    checkFileSize(size);
+    inode = await files.truncate(header.node, size);
+  }
+  if (inode === undefined || Object.values(changes).some((value) => value !== undefined)) {
+    inode = await files.setattr(header.node, changes);
+  }
+  replyAttributes(context, header, inode);
+}
+
+export async function statfs({ files, channel, body }: Context, { header }: Request<"statfs">): Promise<void> {
+  const { capacity, available } = await files.statfs();
+  channel.reply(header, body.space(capacity, available).take());
+}

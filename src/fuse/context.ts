@@ -1,0 +1,41 @@
+import type { ByteString } from "../core/bytes.ts";
+import type { FileClient } from "../files/client.ts";
+import type { Inode } from "../protocol/meta.ts";
+import type { Host } from "../sys/host.ts";
+import type { Channel } from "./channel.ts";
+import type { Node, Nodes } from "./nodes.ts";
+import type { Body } from "./reply.ts";
+import type { Retries } from "./retries.ts";
+
+/** How long the kernel keeps a name or attributes, and so how stale `stat` can be. An open is never stale. */
+export const CACHE_MS = 1000;
+/** How long after a name has expired a request that passed through it may still arrive. */
+const ARRIVAL_MS = 10_000;
+
+/** What the operations of one mount share. */
+export interface Context {
+  readonly host: Host;
+  readonly files: FileClient;
+  readonly channel: Channel;
+  readonly body: Body;
+  readonly nodes: Nodes;
+  readonly retries: Retries;
+}
+
+/** A symlink is not among the steps to the file that it leads to, so no open would notice a stale one. */
+export function nameLifetime(inode: Inode): number {
+  return inode.type === "symlink" ? 0 : CACHE_MS;
+}
+
+/** Records an entry that the kernel has taken, and may keep for `nameMs`. */
+export function noteEntry(context: Context, parent: number, name: ByteString, inode: Inode, nameMs: number): Node {
+  const trustedUntil = nameMs === 0 ? 0 : context.host.clock.now() + nameMs + ARRIVAL_MS;
+  return context.nodes.found(parent, name, inode, trustedUntil);
+}
+
+/** Records an inode, other than a file, as a change made here left it. Once it has no name, this is all there is. */
+export function noteChanged({ host, nodes }: Context, inode: Inode): void {
+  const node = nodes.get(inode.id);
+  if (node === undefined || inode.type === "file") return;
+  node.recent = { inode, until: inode.nlink === 0 ? Number.POSITIVE_INFINITY : host.clock.now() + CACHE_MS };
+}

@@ -1,0 +1,79 @@
+/** Operations that make, move and remove names. */
+import { constants } from "node:fs";
+import { type ByteString, fromByteString } from "../core/bytes.ts";
+import { Fault } from "../core/errors.ts";
+import type { NewEntry } from "../files/client.ts";
+import type { Changed, RenameMode } from "../protocol/meta.ts";
+import { RENAME } from "./abi.ts";
+import { PERMISSION_BITS } from "./attributes.ts";
+import { CACHE_MS, type Context, nameLifetime, noteChanged, noteEntry } from "./context.ts";
+import { TYPE_BITS } from "./reply.ts";
+import type { Header, Request } from "./request.ts";
+
+const MKNOD_TYPES = ["file", "fifo", "socket", "character", "block"] as const;
+const RENAME_MODES = new Map<number, RenameMode>([
+  [0, "replace"],
+  [RENAME.NOREPLACE, "noreplace"],
+  [RENAME.EXCHANGE, "exchange"],
+]);
+
+/** The kernel has applied the umask. */
+export function newEntry({ uid, gid }: Header, mode: number): NewEntry {
+  return { uid, gid, mode: mode & PERMISSION_BITS };
+}
+
+function replyMade(context: Context, header: Header, name: ByteString, { inode, parent }: Changed): void {
+  const nameMs = nameLifetime(inode);
+  noteChanged(context, parent);
+  if (context.channel.reply(header, context.body.entry(inode, nameMs, CACHE_MS).take())) {
+    noteEntry(context, header.node, name, inode, nameMs);
+  }
+}
+
+function replyRemoved(context: Context, header: Header, name: ByteString, { inode, parent }: Changed): void {
+  noteChanged(context, parent);
+  noteChanged(context, inode);
+  if (context.channel.reply(header)) context.nodes.unlink(header.node, name);
+}
+
+export async function mkdir(context: Context, { header, name, mode }: Request<"mkdir">): Promise<void> {
+  replyMade(context, header, name, await context.files.mkdir(header.node, name, newEntry(header, mode)));
+}
+
+export async function mknod(context: Context, { header, name, mode, rdev }: Request<"mknod">): Promise<void> {
+  const type = MKNOD_TYPES.find((each) => TYPE_BITS[each] === (mode & constants.S_IFMT));
+  if (type === undefined) throw new Fault("Invalid", "mknod cannot make this type of file");
+  const entry = { ...newEntry(header, mode), type, rdev };
+  replyMade(context, header, name, await context.files.mknod(header.node, name, entry));
+}
+
+export async function symlink(context: Context, { header, name, target }: Request<"symlink">): Promise<void> {
+  replyMade(context, header, name, await context.files.symlink(header.node, name, target, header));
+}
+
+export async function readlink({ files, channel }: Context, { header }: Request<"readlink">): Promise<void> {
+  channel.reply(header, fromByteString(await files.readlink(header.node)));
+}
+
+export async function link(context: Context, { header, name, inode }: Request<"link">): Promise<void> {
+  replyMade(context, header, name, await context.files.hardLink(inode, header.node, name));
+}
+
+export async function unlink(context: Context, { header, name }: Request<"unlink">): Promise<void> {
+  replyRemoved(context, header, name, await context.files.unlink(header.node, name));
+}
+
+export async function rmdir(context: Context, { header, name }: Request<"rmdir">): Promise<void> {
+  replyRemoved(context, header, name, await context.files.rmdir(header.node, name));
+}
+
+export async function rename(context: Context, request: Request<"rename">): Promise<void> {
+  const { header, name, newParent, newName } = request;
+  const mode = RENAME_MODES.get(request.flags);
+  if (mode === undefined) throw new Fault("Invalid", "rename does not support these flags");
+  const renamed = await context.files.rename({ parent: header.node, name }, { parent: newParent, name: newName }, mode);
+  for (const inode of [renamed.fromParent, renamed.toParent, renamed.inode, renamed.displaced]) {
+    if (inode !== undefined) noteChanged(context, inode);
+  }
+  if (context.channel.reply(header)) context.nodes.rename(header.node, name, newParent, newName, mode === "exchange");
+}

@@ -1,0 +1,230 @@
+/** Open files: what an open makes of the kernel's caches, and reads and writes. */
+import { constants } from "node:fs";
+import { expectFault, Fault, isFault } from "../core/errors.ts";
+import type { Handle } from "../files/client.ts";
+import type { Inode } from "../protocol/meta.ts";
+import { FOPEN } from "./abi.ts";
+import { checkFileSize, dropPrivileges, modeWithoutPrivileges } from "./attributes.ts";
+import { CACHE_MS, type Context, noteChanged, noteEntry } from "./context.ts";
+import { stalePath, stepsToCheck } from "./lookup.ts";
+import { newEntry } from "./names.ts";
+import type { Node } from "./nodes.ts";
+import type { Header, Request } from "./request.ts";
+
+const { O_APPEND, O_DSYNC, O_EXCL, O_RDONLY, O_TRUNC, O_WRONLY, R_OK, W_OK } = constants;
+const O_ACCMODE = 3;
+
+const reads = (flags: number): boolean => (flags & O_ACCMODE) !== O_WRONLY;
+const writes = (flags: number): boolean => (flags & O_ACCMODE) !== O_RDONLY || (flags & O_TRUNC) !== 0;
+const accessOf = (flags: number) => ({ write: writes(flags), truncate: (flags & O_TRUNC) !== 0 });
+
+interface Open {
+  readonly handle: Handle;
+  readonly node: Node;
+  /** The last append. One large append arrives as several requests at once, and each needs the end of the last. */
+  appended: Promise<unknown> | undefined;
+}
+
+export class OpenFiles {
+  readonly #context: Context;
+  readonly #open = new Map<number, Open>();
+  readonly #closing = new Set<Promise<void>>();
+  #nextNumber = 1;
+
+  constructor(context: Context) {
+    this.#context = context;
+  }
+
+  async open({ header, flags, dropPrivileges: unprivileged }: Request<"open">): Promise<void> {
+    const { files, channel, body, nodes } = this.#context;
+    const node = nodes.get(header.node);
+    if (node === undefined) throw stalePath();
+    const via = stepsToCheck(this.#context, header);
+    if (unprivileged) await dropPrivileges(this.#context, header.node);
+    const handle = await files.open(header.node, { ...accessOf(flags), via });
+    const { inode } = handle;
+
+    if (flags & O_TRUNC) {
+      node.length = 0;
+    } else if (!node.agrees(inode)) {
+      // Mappings and splices never ask for the size, and only a lookup can hand the kernel a new one.
+      if (via !== undefined && reads(flags) && node.length !== inode.length) {
+        this.#close(handle);
+        throw stalePath();
+      }
+      await channel.expireAttributes(inode.id);
+      node.changedAt = undefined;
+    }
+    const number = this.#nextNumber++;
+    const delivered = channel.reply(header, body.opened(number, openFlags(node, handle, flags)).take());
+    if (delivered) this.#adopt(number, handle, node);
+    else this.#close(handle);
+  }
+
+  async create(request: Request<"create">): Promise<void> {
+    const { channel, body, nodes } = this.#context;
+    const { header, name, flags } = request;
+    const handle = await this.#createOrOpen(request);
+    const { inode } = handle;
+    const number = this.#nextNumber++;
+    body.entry(inode, CACHE_MS, CACHE_MS).opened(number, openFlags(nodes.get(inode.id), handle, flags));
+    if (channel.reply(header, body.take())) {
+      this.#adopt(number, handle, noteEntry(this.#context, header.node, name, inode, CACHE_MS));
+    } else {
+      this.#close(handle);
+    }
+  }
+
+  async read({ header, handle: number, offset, size }: Request<"read">): Promise<void> {
+    const { host, channel } = this.#context;
+    const { handle } = this.#use(number);
+    const into = host.pool.take(size);
+    try {
+      const length = await handle.read(offset, into);
+      channel.reply(header, length === size ? into : into.subarray(0, length));
+    } finally {
+      host.pool.give(into);
+    }
+  }
+
+  async write(request: Request<"write">): Promise<void> {
+    const { channel, body } = this.#context;
+    const { header, offset, data, flags } = request;
+    const open = this.#use(request.handle);
+    checkFileSize(offset + data.length);
+    const letGo = channel.keepData();
+    let at: number;
+    try {
+      if (request.dropPrivileges) await dropPrivileges(this.#context, header.node);
+      // Each request says whether it appends: fcntl can change that, and the pages of a mapping never do.
+      at = await (flags & O_APPEND && !request.writeback ? append(open, data) : open.handle.write(offset, data));
+    } finally {
+      letGo();
+    }
+    open.node.length = Math.max(open.node.length, offset + data.length);
+    if (at !== offset) {
+      // The kernel's size was wrong, so it has cached these bytes in the wrong place. A new size drops them.
+      open.node.pages = Number.NaN;
+      open.node.droppedBy = 0;
+      await channel.expireAttributes(header.node);
+    }
+    // O_SYNC includes this bit. The kernel follows up with FSYNC, but not after asynchronous I/O.
+    if (flags & O_DSYNC) await open.handle.sync();
+    channel.reply(header, body.written(data.length).take());
+  }
+
+  async flush({ header, handle }: Request<"flush">): Promise<void> {
+    await this.#use(handle).handle.flush();
+    this.#context.channel.reply(header);
+  }
+
+  async fsync({ header, handle }: Request<"fsync">): Promise<void> {
+    await this.#use(handle).handle.sync();
+    this.#context.channel.reply(header);
+  }
+
+  /** No program waits for this, but the kernel bounds how many are unanswered, which bounds our closes. */
+  async release({ header, handle: number }: Request<"release">): Promise<void> {
+    const { handle } = this.#use(number);
+    this.#open.delete(number);
+    await this.#close(handle);
+    this.#context.channel.reply(header);
+  }
+
+  /** A failure stays with its handle, for the program to hear of. */
+  async flushAll(): Promise<void> {
+    await Promise.all([...this.#open.values()].map(({ handle }) => handle.flush().catch(expectFault)));
+  }
+
+  /** The kernel drops the RELEASEs that it still holds when a mount ends. */
+  async closeAll(): Promise<void> {
+    for (const { handle } of this.#open.values()) this.#close(handle);
+    this.#open.clear();
+    await Promise.all(this.#closing);
+  }
+
+  /** The kernel found no such name, but another mount may have made it since. */
+  async #createOrOpen({ header, name, flags, mode }: Request<"create">): Promise<Handle> {
+    const { host, files } = this.#context;
+    const options = { ...newEntry(header, mode), write: writes(flags), exclusive: true };
+    for (;;) {
+      try {
+        const { handle, parent } = await files.create(header.node, name, options);
+        noteChanged(this.#context, parent);
+        return handle;
+      } catch (error) {
+        if (flags & O_EXCL || !isFault(error, "Exists")) throw error;
+      }
+      host.metrics.count("fuse_create_raced");
+      try {
+        const inode = await files.lookup(header.node, name);
+        if (!surelyMayOpen(inode, header, flags)) break;
+        return await files.open(inode.id, accessOf(flags));
+      } catch (error) {
+        if (!isFault(error, "NotFound") && !isFault(error, "StaleFile")) throw error;
+      }
+    }
+    throw stalePath();
+  }
+
+  #adopt(number: number, handle: Handle, node: Node): void {
+    this.#open.set(number, { handle, node, appended: undefined });
+    if (keepsPages(node, handle)) {
+      node.pages = handle.stamp?.after ?? Number.NaN;
+    } else {
+      node.pages = Number.NaN;
+      node.droppedBy = number;
+    }
+  }
+
+  /**
+   * The opening thread drops stale pages some time after our answer, and until then another open must not keep them.
+   * A request on its handle shows that it has.
+   */
+  #use(number: number): Open {
+    const open = this.#open.get(number);
+    if (open === undefined) throw new Fault("BadHandle", "the file is not open");
+    if (open.node.droppedBy === number) {
+      open.node.droppedBy = 0;
+      open.node.pages = open.handle.stamp?.after ?? Number.NaN;
+    }
+    return open;
+  }
+
+  #close(handle: Handle): Promise<void> {
+    const { id } = handle.inode;
+    const closing = handle
+      .close()
+      .catch((error) => this.#context.host.log.error({ inode: id }, `a write was lost: ${expectFault(error).message}`))
+      .finally(() => this.#closing.delete(closing));
+    this.#closing.add(closing);
+    return closing;
+  }
+}
+
+function keepsPages(node: Node | undefined, handle: Handle): boolean {
+  return node?.pages === undefined || node.pages === handle.stamp?.before;
+}
+
+function openFlags(node: Node | undefined, handle: Handle, flags: number): number {
+  return (keepsPages(node, handle) ? FOPEN.KEEP_CACHE : 0) | (writes(flags) ? 0 : FOPEN.NOFLUSH);
+}
+
+function append(open: Open, data: Uint8Array): Promise<number> {
+  const write = (): Promise<number> => open.handle.write(open.handle.inode.length, data);
+  const written = open.appended?.then(write, write) ?? write();
+  open.appended = written;
+  return written;
+}
+
+/**
+ * The kernel checks no permission on a file that it asked us to create. Where the answer depends on what only it
+ * knows, such as the caller's other groups, it has to walk the path again.
+ */
+function surelyMayOpen({ type, mode, uid, gid }: Inode, caller: Header, flags: number): boolean {
+  if (type !== "file" || modeWithoutPrivileges(mode) !== undefined) return false;
+  const [owner, group, others] = [mode >> 6, mode >> 3, mode];
+  const granted = caller.uid === uid ? owner : caller.gid === gid ? group : group & others;
+  const wanted = (reads(flags) ? R_OK : 0) | (writes(flags) ? W_OK : 0);
+  return (granted & wanted) === wanted;
+}

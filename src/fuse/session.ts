@@ -1,0 +1,140 @@
+/** Answers the kernel's requests for one mount. */
+
+import { MiB } from "../core/bytes.ts";
+import { expectFault, FAULTS, Fault } from "../core/errors.ts";
+import type { FileClient } from "../files/client.ts";
+import type { Host } from "../sys/host.ts";
+import { ERRNO } from "../sys/libc.ts";
+import { FEATURE, MAJOR, OLDEST_MINOR } from "./abi.ts";
+import { getattr, setattr, statfs } from "./attributes.ts";
+import type { Channel, Served } from "./channel.ts";
+import type { Context } from "./context.ts";
+import { Directories } from "./directories.ts";
+import { lookup } from "./lookup.ts";
+import { link, mkdir, mknod, readlink, rename, rmdir, symlink, unlink } from "./names.ts";
+import { Nodes } from "./nodes.ts";
+import { OpenFiles } from "./open-files.ts";
+import { Body } from "./reply.ts";
+import type { Request } from "./request.ts";
+import { Retries } from "./retries.ts";
+
+export const READ_AHEAD = 4 * MiB;
+/** Read-ahead, asynchronous I/O and releases under way. Any other request holds a thread, so all are bounded. */
+const MAX_BACKGROUND = 128;
+const FEATURES = Object.values(FEATURE).reduce((all, feature) => all | feature, 0);
+
+export class Session {
+  readonly openFiles: OpenFiles;
+  readonly #directories: Directories;
+  readonly #context: Context;
+  #onStart: (fault?: Fault) => void = () => {};
+
+  constructor(host: Host, files: FileClient, channel: Channel) {
+    this.#context = { host, files, channel, body: new Body(), nodes: new Nodes(), retries: new Retries(host.clock) };
+    this.openFiles = new OpenFiles(this.#context);
+    this.#directories = new Directories(this.#context);
+  }
+
+  /** Resolves once the kernel and we have agreed on the protocol. */
+  start(): Promise<void> {
+    return new Promise((resolve, reject) => {
+      this.#onStart = (fault) => (fault ? reject(fault) : resolve());
+      this.#context.channel.start((request) => this.#serve(request));
+    });
+  }
+
+  #serve(request: Served): void {
+    this.#dispatch(request)?.catch((error) => this.#fail(request, expectFault(error)));
+  }
+
+  #dispatch(request: Served): Promise<void> | undefined {
+    const context = this.#context;
+    switch (request.op) {
+      case "read":
+        return this.openFiles.read(request);
+      case "write":
+        return this.openFiles.write(request);
+      case "lookup":
+        return lookup(context, request);
+      case "getattr":
+        return getattr(context, request);
+      case "open":
+        return this.openFiles.open(request);
+      case "create":
+        return this.openFiles.create(request);
+      case "flush":
+        return this.openFiles.flush(request);
+      case "fsync":
+        return this.openFiles.fsync(request);
+      case "release":
+        return this.openFiles.release(request);
+      case "opendir":
+        return this.#directories.open(request);
+      case "readdir":
+        return this.#directories.read(request);
+      case "setattr":
+        return setattr(context, request);
+      case "statfs":
+        return statfs(context, request);
+      case "mkdir":
+        return mkdir(context, request);
+      case "mknod":
+        return mknod(context, request);
+      case "symlink":
+        return symlink(context, request);
+      case "readlink":
+        return readlink(context, request);
+      case "link":
+        return link(context, request);
+      case "unlink":
+        return unlink(context, request);
+      case "rmdir":
+        return rmdir(context, request);
+      case "rename":
+        return rename(context, request);
+      case "releasedir":
+        this.#directories.release(request);
+        break;
+      case "forget":
+        for (const { node, lookups } of request.nodes) context.nodes.forget(node, lookups);
+        break;
+      case "init":
+        this.#init(request);
+        break;
+      case "unsupported":
+        // The kernel stops asking. It takes FSYNCDIR for done, which it is: a change of names is durable when answered.
+        context.channel.fail(request.header, ERRNO.ENOSYS);
+        break;
+      case "malformed":
+        context.channel.fail(request.header, ERRNO.EPROTO);
+        break;
+    }
+    return undefined;
+  }
+
+  #init({ header, major, minor, features }: Request<"init">): void {
+    const { channel, body } = this.#context;
+    if (major !== MAJOR || minor < OLDEST_MINOR) {
+      channel.fail(header, ERRNO.EPROTO);
+      this.#onStart(new Fault("Incompatible", `the kernel speaks FUSE ${major}.${minor}: use Linux 4.0 or later`));
+      return;
+    }
+    const settings = { features: features & FEATURES, readAhead: READ_AHEAD, maxBackground: MAX_BACKGROUND };
+    channel.reply(header, body.init(settings).take());
+    this.#onStart();
+  }
+
+  #fail(request: Served, fault: Fault): void {
+    const { host, channel, nodes, retries } = this.#context;
+    const { header } = request;
+    const errno = ERRNO[FAULTS[fault.code].errno as keyof typeof ERRNO];
+    if (errno === ERRNO.ESTALE && !("handle" in request)) {
+      host.metrics.count("fuse_walk_repeated");
+      const parents = nodes.get(header.node)?.links.map(({ parent }) => parent) ?? [];
+      retries.begin(header.thread, [header.node, ...parents]);
+    }
+    // EIO alone tells a program's user nothing.
+    if (errno === ERRNO.EIO) host.log.warn({ operation: request.op, inode: header.node }, fault.message);
+    channel.fail(header, errno);
+  }
+}
