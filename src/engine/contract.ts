@@ -1,6 +1,7 @@
 import type { ByteString } from "../core/bytes.ts";
 import type { Fault } from "../core/errors.ts";
 import type { Version } from "../core/version.ts";
+import type { EngineSizes } from "./sizes.ts";
 
 /** Gaps that a write, `lose` or a growing truncate leaves read as zeros. All but `remove` create the chunk. */
 export type Edit =
@@ -134,4 +135,24 @@ export interface ChunkEngine {
   space(): EngineSpace;
   /** Finishes what is under way and releases the disk. Pending updates stay pending. */
   close(): Promise<void>;
+}
+
+/** Whose disk it is. Written when it is formatted, and compared at every opening. */
+export interface DiskOwner {
+  readonly cluster: string;
+  readonly node: string;
+  /** The disk's place in its node's list. */
+  readonly disk: number;
+}
+
+export interface EngineOptions {
+  readonly owner: DiskOwner;
+  /** The most that chunk data may take. By default, the whole device. */
+  readonly capacity?: number;
+  readonly sizes?: Partial<EngineSizes>;
+}
+
+export interface AuditedEngine extends ChunkEngine {
+  /** Reads the whole index, and asserts that each block in use has exactly one owner. For simulations and tests. */
+  audit(): { chunks: number; blocks: number; blocksInTransit: number };
 }
