@@ -1,17 +1,21 @@
 /** The file system by inode number. Names are bytes. It checks no permissions: the mount's kernel does. */
 import type { ClusterLink } from "../chain/link.ts";
 import type { ByteString } from "../core/bytes.ts";
-import { expectFault, Fault } from "../core/errors.ts";
+import { expectFault } from "../core/errors.ts";
+import { retry } from "../core/retry.ts";
 import { type ClusterStatus, clusterSpace, clusterStatus, type Space } from "../protocol/manager.ts";
-import type { Changed, Hold, Inode, RenameMode, RequestOf, ResponseOf, Step } from "../protocol/meta.ts";
+import type { Changed, Inode, RenameMode, RequestOf, ResponseOf, Step } from "../protocol/meta.ts";
 import * as meta from "../protocol/meta.ts";
+import type { Method } from "../rpc/method.ts";
 import { type FileContext, type FileOptions, makeContext } from "./context.ts";
-import { type Access, Handle } from "./handle.ts";
+import { expectFile, type FileInode } from "./file-state.ts";
+import { type Access, type ContentStamp, Handle } from "./handle.ts";
+import { closedClient } from "./meta-client.ts";
 import type { OpenFile } from "./open-file.ts";
 import { OpenFiles } from "./open-files.ts";
 
 export type { FileOptions } from "./context.ts";
-export type { Access, Handle } from "./handle.ts";
+export type { Access, ContentStamp, Handle } from "./handle.ts";
 
 export interface Place {
   readonly parent: number;
@@ -89,25 +93,35 @@ export class FileClient {
     return this.#files.using(inode, (file) => file.truncate(length));
   }
 
-  /** Opens a regular file. */
+  /** Opens a regular file. It then shows all that any client closed or synced before. */
   open(inode: number, options: OpenOptions = {}): Promise<Handle> {
+    const { meta: service, session } = this.#context;
+    const { via = [], write, truncate = false } = options;
     return this.#files.using(inode, async (file) => {
-      const via = options.via ?? [];
-      if (options.write && !file.writer) {
-        await file.writersGone();
-        const truncate = options.truncate === true;
-        const [handle, opened] = await this.#context.session.acquire((handle) =>
-          this.#context.meta.mutate(meta.open, { inode, via, handle, truncate }),
-        );
-        return this.#newHandle(file, opened, options, handle, false);
-      }
-      return this.#newHandle(file, await this.#context.meta.call(meta.open, { inode, via }), options, undefined, true);
+      if (!write) return this.#newHandle(file, await service.call(meta.open, { inode, via }), undefined, options);
+      await file.awaitWriter();
+      // This client's earlier writes must land before a truncate does.
+      const cutNow = truncate && file.writer === undefined;
+      const [handle, opened] = await session.acquire((handle) =>
+        service.callOnce(meta.open, (id) => ({ inode, via, write: { id, handle, truncate: cutNow, quiet: [] } })),
+      );
+      return this.#newHandle(file, opened, handle, { ...options, truncate: truncate && !cutNow });
     });
   }
 
   /** Makes a file and opens it. Unless `exclusive`, opens one that is there, as `meta.create` describes. */
   async create(parent: number, name: ByteString, options: CreateOptions): Promise<Created> {
-    throw new Fault("Invalid", `${parent}${name}${options}`);
+    const { meta: service, session } = this.#context;
+    const { mode, uid, gid, via = [], exclusive = false } = options;
+    // A truncate must wait until it is known which file this is: this client may have writes to it under way.
+    const send = (handle?: number) =>
+      service.mutate(meta.create, { parent, name, mode, uid, gid, via, exclusive, truncate: false, handle });
+    const [writeHandle, reply] = options.write ? await session.acquire(send) : [undefined, await send()];
+    const truncate = options.truncate && !reply.created;
+    const handle = await this.#files.using(reply.inode.id, (file) =>
+      this.#newHandle(file, reply.inode, writeHandle, { ...options, truncate }),
+    );
+    return { handle, inode: handle.inode, parent: reply.parent, created: reply.created };
   }
 
   mkdir(parent: number, name: ByteString, { mode, uid, gid }: NewEntry): Promise<Changed> {
@@ -157,7 +171,7 @@ export class FileClient {
 
   async rename(from: Place, to: Place, mode: RenameMode = "replace"): Promise<Renamed> {
     const { inode, displaced, fromParent, toParent } = await this.#files.holding(
-      (hold: Hold | undefined) => this.#context.meta.mutate(meta.rename, { from, to, mode, hold }),
+      (hold) => this.#context.meta.mutate(meta.rename, { from, to, mode, hold }),
       (reply) => (reply.held ? reply.displaced : undefined),
     );
     return {
@@ -169,15 +183,73 @@ export class FileClient {
   }
 
   statfs(): Promise<Space> {
-    return this.link.manager.call(clusterSpace, undefined);
+    return this.#askManager(clusterSpace);
   }
 
   status(): Promise<ClusterStatus> {
-    return this.link.manager.call(clusterStatus, undefined);
+    return this.#askManager(clusterStatus);
   }
 
   /** Closes every handle, then fails with the first fault among them, if any. The link stays open. */
   close(): Promise<void> {
-    throw new Fault("Invalid", "");
+    this.#closed ??= this.#close();
+    return this.#closed;
+  }
+
+  async #close(): Promise<void> {
+    const closes = await Promise.allSettled(Array.from(this.#handles, (handle) => handle.close()));
+    await this.#context.session.close();
+    this.#context.meta.close();
+    for (const close of closes) if (close.status === "rejected") throw close.reason;
+  }
+
+  #askManager<Response>(method: Method<undefined, Response>): Promise<Response> {
+    const { host, manager, patienceMs } = this.link;
+    return retry(host.clock, patienceMs, "the cluster's manager", () => manager.call(method, undefined));
+  }
+
+  /** `writeHandle` is the session's handle, if `reply` made one. */
+  async #newHandle(
+    file: OpenFile,
+    reply: Inode,
+    writeHandle: number | undefined,
+    options: OpenOptions,
+  ): Promise<Handle> {
+    const inode = expectFile(reply);
+    const stamp = this.#stamp(file, inode, writeHandle === undefined ? 0 : 1);
+    try {
+      await file.absorb(inode);
+      await file.awaitRouting();
+    } catch (error) {
+      if (writeHandle !== undefined) this.#context.session.release(writeHandle);
+      throw error;
+    }
+    const writer = writeHandle === undefined ? undefined : await file.joinWriter(writeHandle, inode);
+    const onClosed = (): void => {
+      this.#handles.delete(handle);
+      this.#files.leave(file);
+    };
+    const handle = new Handle({ file, writer, append: options.append === true, stamp, onClosed });
+    file.users++;
+    this.#handles.add(handle);
+    try {
+      if (this.#closed) throw closedClient();
+      if (options.truncate) await file.truncate(0);
+      return handle;
+    } catch (error) {
+      await handle.close().catch(expectFault);
+      throw error;
+    }
+  }
+
+  /** The sum of `contentVersion` and `writers` rises with each open for writing, and stays when that one ends. */
+  #stamp(
+    file: OpenFile,
+    { id, file: { contentVersion, writers } }: FileInode,
+    added: number,
+  ): ContentStamp | undefined {
+    const open = added + (file.writer?.state === "open" ? 1 : 0);
+    if (writers > open && writers > open + this.#context.session.finishedWriters(id)) return undefined;
+    return { before: contentVersion + writers - added, after: contentVersion + writers };
   }
 }

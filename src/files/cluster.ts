@@ -176,7 +176,8 @@ export class Cluster implements AsyncDisposable {
   readlink(path: Path, encoding: "buffer"): Promise<Buffer>;
   readlink(path: Path, encoding?: "buffer"): Promise<string | Buffer> {
     return naming("read the symlink", [path], async () => {
-      if (encoding !== undefined && encoding !== "buffer") throw invalid("the encoding", '"buffer" or absent', encoding);
+      if (encoding !== undefined && encoding !== "buffer")
+        throw invalid("the encoding", '"buffer" or absent', encoding);
       const target: ByteString = await this.#client.readlink((await this.#paths.inode(pathBytes(path), false)).id);
       return encoding === "buffer" ? fromByteString(target) : decodeUtf8(target);
     });

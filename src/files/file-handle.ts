@@ -2,6 +2,7 @@ import { checkInteger, dataBytes, type Path, viewBytes } from "./arguments.ts";
 import type { FileClient, Handle } from "./client.ts";
 import { naming } from "./path-fault.ts";
 import { Stats } from "./stats.ts";
+import { Turns } from "./turns.ts";
 
 /** An open file of the library. Calls may overlap. */
 export class FileHandle implements AsyncDisposable {
@@ -9,8 +10,8 @@ export class FileHandle implements AsyncDisposable {
   readonly #client: FileClient;
   readonly #handle: Handle;
   #position = 0;
-  /** The last call that used `#position`. Those take turns, so that they need not be awaited one by one. */
-  #turn: Promise<unknown> = Promise.resolve();
+  /** Writes, and reads that use the position, take turns, so that they need not be awaited one by one. */
+  readonly #turns = new Turns();
 
   constructor(client: FileClient, handle: Handle, path: Path) {
     this.#client = client;
@@ -26,7 +27,7 @@ export class FileHandle implements AsyncDisposable {
     return naming("read", [this.path], () => {
       const bytes = viewBytes("the buffer", into);
       if (position !== undefined) return this.#handle.read(checkInteger("the position", position), bytes);
-      return this.#inTurn(async () => {
+      return this.#turns.take(async () => {
         const length = await this.#handle.read(this.#position, bytes);
         this.#position += length;
         return length;
@@ -39,7 +40,7 @@ export class FileHandle implements AsyncDisposable {
     return naming("write", [this.path], async () => {
       const bytes = dataBytes(data);
       if (position !== undefined) checkInteger("the position", position);
-      await this.#inTurn(async () => {
+      await this.#turns.take(async () => {
         const offset = await this.#handle.write(position ?? this.#position, bytes);
         if (position === undefined) this.#position = offset + bytes.length;
       });
@@ -48,13 +49,13 @@ export class FileHandle implements AsyncDisposable {
 
   /** Resolves once every earlier write is durable. */
   sync(): Promise<void> {
-    return naming("sync", [this.path], () => this.#turn.then(() => this.#handle.sync()));
+    return naming("sync", [this.path], () => this.#turns.passed().then(() => this.#handle.sync()));
   }
 
   truncate(length = 0): Promise<void> {
     return naming("truncate", [this.path], async () => {
       checkInteger("the length", length);
-      await this.#inTurn(() => this.#handle.truncate(length));
+      await this.#turns.take(() => this.#handle.truncate(length));
     });
   }
 
@@ -65,16 +66,10 @@ export class FileHandle implements AsyncDisposable {
 
   /** Resolves once every earlier write is durable. The file is closed even if it fails. */
   close(): Promise<void> {
-    return naming("close", [this.path], () => this.#inTurn(() => this.#handle.close()));
+    return naming("close", [this.path], () => this.#turns.take(() => this.#handle.close()));
   }
 
   [Symbol.asyncDispose](): Promise<void> {
     return this.close();
-  }
-
-  #inTurn<T>(work: () => Promise<T>): Promise<T> {
-    const result = this.#turn.then(work);
-    this.#turn = result.catch(() => {});
-    return result;
   }
 }

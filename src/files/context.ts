@@ -1,0 +1,32 @@
+import type { ClusterLink } from "../chain/link.ts";
+import { MiB } from "../core/bytes.ts";
+import { Budget } from "./budget.ts";
+import { MetaClient } from "./meta-client.ts";
+import { Session } from "./session.ts";
+
+const DEFAULTS = {
+  /** Writes wait while the client holds this much that is not yet durable. */
+  dirtyBytes: 64 * MiB,
+  /** A larger chunk is written in spans of this size, side by side. */
+  spanBytes: 4 * MiB,
+  /** How long a write may wait for others to join it. */
+  writeDelayMs: 50,
+  /** How soon other clients learn the length and mtime of a file that is being written and never synced. */
+  reportDelayMs: 5000,
+};
+
+export type FileOptions = Partial<Readonly<typeof DEFAULTS>>;
+
+/** What all the files of one client share. */
+export interface FileContext extends Required<FileOptions> {
+  readonly link: ClusterLink;
+  readonly meta: MetaClient;
+  readonly session: Session;
+  readonly budget: Budget;
+}
+
+export function makeContext(link: ClusterLink, options: FileOptions): FileContext {
+  const sizes = { ...DEFAULTS, ...options };
+  const meta = new MetaClient(link);
+  return { ...sizes, link, meta, session: new Session(link.host, meta), budget: new Budget(sizes.dirtyBytes) };
+}

@@ -1,0 +1,116 @@
+import type { ClusterLink } from "../chain/link.ts";
+import type { ByteString } from "../core/bytes.ts";
+import { Fault, isFault, isRetryable, must } from "../core/errors.ts";
+import { retry } from "../core/retry.ts";
+import { type RequestId, renew, SESSION_ID_LENGTH } from "../protocol/meta.ts";
+import type { RoutedNode } from "../protocol/routing.ts";
+import type { Method } from "../rpc/method.ts";
+
+/** For the first attempt, so that a service cut off from this client alone is left in time. Then it doubles. */
+const FIRST_TIMEOUT_MS = 2500;
+const LONGEST_TIMEOUT_MS = 10_000;
+/** After this long, drift could matter, and the service's clock is read again. */
+const CLOCK_READING_MS = 600_000;
+
+/** Calls whichever metadata service answers. It stays with one until that fails. */
+export class MetaClient {
+  readonly session: ByteString;
+  readonly #link: ClusterLink;
+  #service: RoutedNode | undefined;
+  #sequence = 0;
+  #clockReadAt = Number.NEGATIVE_INFINITY;
+  #clockReading = 0;
+  #readingClock: Promise<void> | undefined;
+  #closed = false;
+
+  constructor(link: ClusterLink) {
+    this.#link = link;
+    this.session = link.host.random.bytes(SESSION_ID_LENGTH);
+  }
+
+  /** For a request that is safe to repeat. */
+  call<Request, Response>(method: Method<Request, Response>, request: Request): Promise<Response> {
+    const { host, caller, patienceMs } = this.#link;
+    let timeoutMs = FIRST_TIMEOUT_MS;
+    return retry(host.clock, patienceMs, "the metadata service", async () => {
+      const service = this.#choose();
+      try {
+        return await caller.call(service.address, method, request, { timeoutMs });
+      } catch (error) {
+        if (isFault(error, "Timeout")) timeoutMs = Math.min(2 * timeoutMs, LONGEST_TIMEOUT_MS);
+        if (isRetryable(error) && this.#service === service) this.#leave(service);
+        throw error;
+      }
+    });
+  }
+
+  /** Adds a request id, which every attempt carries, so that the change takes effect once. */
+  mutate<Request extends { readonly id: RequestId }, Response>(
+    method: Method<Request, Response>,
+    request: Omit<Request, "id">,
+  ): Promise<Response> {
+    return this.callOnce(method, (id) => ({ ...request, id }) as Request);
+  }
+
+  /** As `mutate`, for a request that keeps its id elsewhere. */
+  async callOnce<Request, Response>(
+    method: Method<Request, Response>,
+    request: (id: RequestId) => Request,
+  ): Promise<Response> {
+    const { clock } = this.#link.host;
+    if (clock.now() - this.#clockReadAt > CLOCK_READING_MS) {
+      this.#readingClock ??= this.renew(false).finally(() => {
+        this.#readingClock = undefined;
+      });
+      await this.#readingClock;
+    }
+    const issuedAt = Math.floor(this.#clockReading + clock.now() - this.#clockReadAt);
+    try {
+      return await this.call(method, request({ session: this.session, sequence: ++this.#sequence, issuedAt }));
+    } catch (error) {
+      // The service's clock may have been set.
+      if (isFault(error, "OutcomeUnknown")) this.#clockReadAt = Number.NEGATIVE_INFINITY;
+      throw error;
+    }
+  }
+
+  /** Reads the service's clock, and keeps the session's handles alive if it has any. */
+  async renew(hasHandles: boolean): Promise<void> {
+    const { now } = await this.call(renew, { session: hasHandles ? this.session : undefined });
+    this.#clockReading = now;
+    this.#clockReadAt = this.#link.host.clock.now();
+  }
+
+  /** Ends all retrying. */
+  close(): void {
+    this.#closed = true;
+  }
+
+  #choose(): RoutedNode {
+    if (this.#closed) throw closedClient();
+    const { routing, host } = this.#link;
+    const known = this.#service;
+    if (known !== undefined && known.state === "up" && routing.node(known.id) === known) return known;
+    const services = this.#candidates();
+    if (services.length === 0) throw new Fault("NotServing", 'none has joined the cluster; start one with "catena up"');
+    this.#service = services.find(({ id }) => id === known?.id) ?? must(services[host.random.below(services.length)]);
+    return this.#service;
+  }
+
+  #leave(service: RoutedNode): void {
+    const services = this.#candidates();
+    this.#service = services[(services.findIndex(({ id }) => id === service.id) + 1) % services.length];
+    this.#link.host.metrics.count("meta_failover");
+  }
+
+  /** If all are marked down, the routing may be the stale one: its manager may be down too. */
+  #candidates(): RoutedNode[] {
+    const all = this.#link.routing.current.nodes.filter(({ role }) => role === "meta");
+    const up = all.filter(({ state }) => state === "up");
+    return up.length > 0 ? up : all;
+  }
+}
+
+export function closedClient(): Fault {
+  return new Fault("Closed", "this connection to the cluster has been closed");
+}

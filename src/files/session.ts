@@ -1,0 +1,119 @@
+import { every, type Timer } from "../core/clock.ts";
+import { expectFault, isFault } from "../core/errors.ts";
+import { MAX_LIST_LENGTH, release, SESSION_RENEW_MS } from "../protocol/meta.ts";
+import type { Host } from "../sys/host.ts";
+import type { MetaClient } from "./meta-client.ts";
+import { SharedRuns } from "./turns.ts";
+
+/** Releases gather for this long, so that they do not take a disk flush from each create. */
+const RELEASE_DELAY_MS = 25;
+/** Whatever a closing client cannot release in this time ends with its session. */
+const GOODBYE_MS = 2000;
+
+interface Release {
+  readonly handle: number;
+  readonly abandoned: boolean;
+  /** The file that counts this handle among its writers. */
+  readonly writerOf?: number;
+}
+
+/** The handles that this client has at the metadata service: numbers them, keeps them alive, and gives them back. */
+export class Session {
+  readonly #host: Host;
+  readonly #meta: MetaClient;
+  readonly #releasing = new SharedRuns(() => this.#sendReleases());
+  #unsent: Release[] = [];
+  #lastHandle = 0;
+  #handleCount = 0;
+  #renewal: Timer | undefined;
+  #releaseTimer: Timer | undefined;
+  #closed = false;
+
+  constructor(host: Host, meta: MetaClient) {
+    this.#host = host;
+    this.#meta = meta;
+  }
+
+  /** Gives `request` a new handle. If it succeeds, the caller must `release` or `forget` that handle. */
+  async acquire<T>(request: (handle: number) => Promise<T>): Promise<[handle: number, reply: T]> {
+    const handle = ++this.#lastHandle;
+    this.#handleCount++;
+    if (!this.#closed) this.#renewal ??= every(this.#host.clock, SESSION_RENEW_MS, () => this.#renew());
+    try {
+      return [handle, await request(handle)];
+    } catch (error) {
+      if (isFault(error, "Unavailable") || isFault(error, "OutcomeUnknown")) this.release(handle);
+      else this.forget();
+      throw error;
+    }
+  }
+
+  /** For a handle that the service has ended, or never made. */
+  forget(): void {
+    this.#handleCount--;
+  }
+
+  /** Ends the handle soon. */
+  release(handle: number, writerOf?: number): void {
+    this.#unsent.push({ handle, abandoned: false, writerOf });
+    this.#releaseSoon();
+  }
+
+  /** Ends a write handle whose updates may still be on their way, so that the service fences them out. */
+  abandon(handle: number): Promise<void> {
+    this.#unsent.push({ handle, abandoned: true });
+    return this.#releasing.run();
+  }
+
+  /** How many of this file's writers are handles that this client has finished with, and surely not yet released. */
+  finishedWriters(inode: number): number {
+    return this.#unsent.filter(({ writerOf }) => writerOf === inode).length;
+  }
+
+  async close(): Promise<void> {
+    this.#closed = true;
+    this.#renewal?.cancel();
+    this.#releaseTimer?.cancel();
+    await new Promise<void>((resolve) => {
+      const deadline = this.#host.clock.after(GOODBYE_MS, resolve);
+      void this.#releasing.run().then(() => {
+        deadline.cancel();
+        resolve();
+      });
+    });
+  }
+
+  async #renew(): Promise<void> {
+    if (this.#handleCount > 0) await this.#meta.renew(true).catch(expectFault);
+    else {
+      this.#renewal?.cancel();
+      this.#renewal = undefined;
+    }
+  }
+
+  #releaseSoon(): void {
+    if (this.#closed) return;
+    this.#releaseTimer ??= this.#host.clock.after(RELEASE_DELAY_MS, () => {
+      this.#releaseTimer = undefined;
+      void this.#releasing.run();
+    });
+  }
+
+  async #sendReleases(): Promise<void> {
+    for (let left = this.#unsent.length; left > 0; left -= MAX_LIST_LENGTH) {
+      const handles = this.#unsent.splice(0, MAX_LIST_LENGTH);
+      try {
+        await this.#meta.call(release, { session: this.#meta.session, handles });
+      } catch (error) {
+        if (expectFault(error).code === "Unavailable") {
+          // Renewals would keep these alive for good, so they must get through in the end.
+          this.#host.metrics.count("release_put_off");
+          this.#unsent = this.#unsent.concat(handles.map(({ handle, abandoned }) => ({ handle, abandoned })));
+          this.#releaseSoon();
+          return;
+        }
+      }
+      this.#handleCount -= handles.length;
+    }
+  }
+}

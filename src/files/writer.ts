@@ -1,0 +1,265 @@
+import type { Timer } from "../core/clock.ts";
+import { expectFault, Fault, isFault } from "../core/errors.ts";
+import { Backoff } from "../core/retry.ts";
+import { chunkKey, fenceKey } from "../placement/stripe.ts";
+import * as meta from "../protocol/meta.ts";
+import type { Batch } from "./batch.ts";
+import type { FileContext } from "./context.ts";
+import { catchUpInode, checkLength, expectFile, type FileInode, type Stripe } from "./file-state.ts";
+import { SharedRuns, Turns } from "./turns.ts";
+import { WriteBehind } from "./write-behind.ts";
+
+/** The open file, as its writer sees it. */
+export interface WrittenFile {
+  readonly stripe: Stripe;
+  readonly length: number;
+  learn(inode: FileInode): void;
+}
+
+/**
+ * All of one client's writing to one file, under one handle of its session. Data goes first, and lengths follow.
+ * The first lost write ends it: carrying on would let a later `fsync` vouch for a file with a gap in it.
+ */
+export class Writer {
+  /** No handle may join once it is closing. Once it has failed, its writes no longer count for reads or lengths. */
+  state: "open" | "closing" | "failed" | "ended" = "open";
+  /** The end of the furthest write, durable or not. */
+  reach = 0;
+  /** When the file was last written, until that is committed. */
+  mtime: meta.Time | undefined;
+  /** `reach` allows for every truncate up to this generation. */
+  reconciled: number;
+  /** Resolves once it has ended. */
+  readonly gone: Promise<void>;
+  readonly pending: WriteBehind;
+
+  readonly #context: FileContext;
+  readonly #file: WrittenFile;
+  readonly #handle: number;
+  /** Writes and truncates take turns, so that an append is whole and a truncate finds the handle quiet. */
+  readonly #turns = new Turns();
+  readonly #commits = new SharedRuns(() => this.#commit());
+  /** By generation, how far the retired writes reach past the committed length. */
+  readonly #unreported = new Map<number, number>();
+  /** Only from replies that prove the handle, so that its generation, width and length belong together. */
+  #inode: FileInode;
+  #users = 1;
+  #widthWanted = 0;
+  #drainedForClose = false;
+  #failure: Fault | undefined;
+  #reportTimer: Timer | undefined;
+  #resolveGone!: () => void;
+
+  constructor(context: FileContext, file: WrittenFile, handle: number, inode: FileInode) {
+    this.#context = context;
+    this.#file = file;
+    this.#handle = handle;
+    this.#inode = inode;
+    this.reconciled = inode.file.generation;
+    this.gone = new Promise((resolve) => {
+      this.#resolveGone = resolve;
+    });
+    this.pending = new WriteBehind(context, file.stripe.chunkSize, {
+      deliver: (batch) => this.#deliver(batch),
+      retire: (batch) => this.#retire(batch),
+      fail: (fault) => this.#fail(fault),
+    });
+  }
+
+  get active(): boolean {
+    return this.state === "open" || this.state === "closing";
+  }
+
+  check(): void {
+    if (this.#failure) throw this.#failure;
+  }
+
+  join(): void {
+    this.#users++;
+  }
+
+  /** Appends if `offset` is absent. Resolves with the offset used. */
+  write(offset: number | undefined, data: Uint8Array): Promise<number> {
+    return this.#turns.take(async () => {
+      this.check();
+      const at = offset ?? this.#file.length;
+      if (data.length === 0) return at;
+      checkLength(this.#inode.file.layout, at + data.length);
+      await this.pending.add(at, data);
+      this.check();
+      this.reach = Math.max(this.reach, at + data.length);
+      this.mtime = meta.timeFromMs(this.#context.link.host.clock.wall());
+      return at;
+    });
+  }
+
+  /** Makes earlier writes durable, then the length. */
+  async sync(): Promise<void> {
+    await this.#drain();
+    if (this.#unreported.size > 0) await this.#commits.run();
+  }
+
+  /** As `sync`, and commits the mtime too. */
+  async flush(): Promise<void> {
+    await this.#drain();
+    if (this.#owesCommit()) await this.#commits.run();
+  }
+
+  /** Flushes for a handle that is closing. The last one ends the writer, in the same commit. */
+  async leave(): Promise<void> {
+    if (--this.#users > 0) return this.flush();
+    this.check();
+    this.state = "closing";
+    try {
+      await this.#drain();
+      this.#drainedForClose = true;
+      if (this.#owesCommit()) return await this.#commits.run();
+      this.#context.session.release(this.#handle, this.#inode.id);
+      this.#end();
+    } catch (error) {
+      this.#fail(expectFault(error));
+      throw error;
+    }
+  }
+
+  truncate(length: number): Promise<void> {
+    return this.#turns.take(async () => {
+      await this.pending.drain();
+      this.check();
+      if (this.#owesCommit()) await this.#commits.run();
+      try {
+        const request = { inode: this.#inode.id, length, quiet: [this.#handle] };
+        this.#learn(await this.#context.meta.mutate(meta.truncate, request));
+      } catch (error) {
+        // It may yet be carried out, without the fences that would turn this handle's later writes back.
+        this.#fail(expectFault(error));
+        throw error;
+      }
+      this.reach = 0;
+      this.reconciled = this.#inode.file.generation;
+    });
+  }
+
+  /** Finds out which of its writes have outlived the truncates up to `generation`. */
+  async reconcile(generation: number): Promise<void> {
+    try {
+      while (this.active && this.reconciled < generation) {
+        this.#context.link.host.metrics.count("writer_reconciled");
+        // Batches sent from now on carry at least this generation, and the commit rules on all earlier ones.
+        const known = this.#inode.file.generation;
+        await this.#drain();
+        await this.#commits.run();
+        this.reach = Math.max(this.pending.reach(), ...this.#unreported.values());
+        this.reconciled = Math.max(this.reconciled, known);
+      }
+    } catch (error) {
+      if (error !== this.#failure) throw error;
+    }
+  }
+
+  #owesCommit(): boolean {
+    return this.#unreported.size > 0 || this.mtime !== undefined;
+  }
+
+  async #drain(): Promise<void> {
+    await this.#turns.passed();
+    await this.pending.drain();
+    this.check();
+  }
+
+  async #deliver(batch: Batch): Promise<void> {
+    const { chains, host, patienceMs } = this.#context.link;
+    const { stripe } = this.#file;
+    const { chunk } = batch.span;
+    const { id } = this.#inode;
+    const changes = batch.changes(chunkKey(id, chunk), chunk * stripe.chunkSize);
+    let backoff: Backoff | undefined;
+    for (;;) {
+      const { generation, width, layout } = this.#inode.file;
+      const place = chunk % layout.stripe;
+      if (place >= width) {
+        host.metrics.count("file_widened");
+        this.#widthWanted = Math.max(this.#widthWanted, Math.min(layout.stripe, Math.max(2 * width, place + 1)));
+      } else {
+        try {
+          batch.generation = generation;
+          await chains.update(stripe.chainOf(chunk), changes, [{ kind: "generation", key: fenceKey(id), generation }]);
+          return;
+        } catch (error) {
+          if (!isFault(error, "StaleFile")) throw error;
+          host.metrics.count("write_fenced");
+          backoff ??= new Backoff(host.clock, patienceMs);
+          await backoff.after(new Fault("Busy", "it keeps being truncated"), "the file");
+          if (this.#inode.file.generation > generation) continue;
+        }
+      }
+      await this.#commits.run();
+      this.check();
+    }
+  }
+
+  #retire({ generation, end }: Batch): void {
+    if (generation !== this.#inode.file.generation || end > this.#inode.length) {
+      this.#unreported.set(generation, Math.max(end, this.#unreported.get(generation) ?? 0));
+    }
+    if (this.state !== "open") return;
+    this.#reportTimer ??= this.#context.link.host.clock.after(this.#context.reportDelayMs, () => {
+      this.#reportTimer = undefined;
+      if (this.#owesCommit()) void this.#commits.run().catch(expectFault);
+    });
+  }
+
+  async #commit(): Promise<void> {
+    if (this.state === "ended") return this.check();
+    const written = Array.from(this.#unreported, ([generation, end]) => ({ generation, end }));
+    const { mtime } = this;
+    const width = this.#widthWanted > this.#inode.file.width ? this.#widthWanted : undefined;
+    const close = this.#drainedForClose && this.state === "closing";
+    try {
+      this.#learn(await this.#context.meta.mutate(meta.sync, { handle: this.#handle, written, mtime, width, close }));
+    } catch (error) {
+      // A commit can be made again later, unless the handle itself is gone.
+      if (isFault(error, "Unavailable") || isFault(error, "OutcomeUnknown")) throw error;
+      this.#fail(expectFault(error));
+      throw this.#failure ?? error;
+    }
+    for (const { generation, end } of written) {
+      if (this.#unreported.get(generation) === end) this.#unreported.delete(generation);
+    }
+    if (this.mtime === mtime) this.mtime = undefined;
+    if (close) {
+      this.#context.session.forget();
+      this.#end();
+    }
+  }
+
+  #learn(reply: meta.Inode): void {
+    this.#inode = catchUpInode(expectFile(reply), this.#inode);
+    this.#file.learn(this.#inode);
+  }
+
+  #fail(cause: Fault): void {
+    if (!this.active) return;
+    const { metrics, log } = this.#context.link.host;
+    metrics.count("writer_failed");
+    log.warn({ inode: this.#inode.id, code: cause.code }, `writes to a file were lost: ${cause.message}`);
+    this.state = "failed";
+    this.#failure = new Fault(cause.code, `writes since the last sync may be lost: ${cause.message}`);
+    this.pending.stop();
+    void this.#abandon();
+  }
+
+  /** Keeps what was durable before the loss, and has the service shut out whatever is still on its way. */
+  async #abandon(): Promise<void> {
+    await this.pending.drain();
+    if (this.#unreported.size > 0) await this.#commits.run().catch(expectFault);
+    await this.#context.session.abandon(this.#handle);
+    this.#end();
+  }
+
+  #end(): void {
+    this.state = "ended";
+    this.#reportTimer?.cancel();
+    this.#resolveGone();
+  }
+}
