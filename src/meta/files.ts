@@ -1,0 +1,143 @@
+/** Opening, syncing, truncating and closing files. */
+import type { ByteString } from "../core/bytes.ts";
+import { Fault } from "../core/errors.ts";
+import type * as Meta from "../protocol/meta.ts";
+import { type Inode, MAX_LIST_LENGTH, type RequestOf, type ResponseOf } from "../protocol/meta.ts";
+import { checkCount, checkSession, checkTime } from "./checks.ts";
+import { addInode, type Birth } from "./inodes.ts";
+import {
+  addHandle,
+  afterCut,
+  checkLength,
+  dropHandle,
+  fileOf,
+  saveOrRetire,
+  setLength,
+  withFile,
+} from "./lifecycle.ts";
+import { exists, isDirectory, type Namespace, withInode } from "./namespace.ts";
+import { HandleRecord, handleKey, type InodeRecord } from "./records.ts";
+
+/** Thrown out of a transaction that must run again once the file's cut is finished. */
+export class CutPending {
+  readonly inode: number;
+
+  constructor(inode: number) {
+    this.inode = inode;
+  }
+}
+
+type OpenRequest = RequestOf<typeof Meta.open>;
+
+export async function create(
+  space: Namespace,
+  request: RequestOf<typeof Meta.create>,
+  birth: Birth,
+): Promise<ResponseOf<typeof Meta.create>> {
+  await space.checkVia(request.via);
+  const [parent, entry] = await Promise.all([space.loadDirectory(request.parent), space.entry(request)]);
+  let record: InodeRecord;
+  if (entry === undefined) {
+    record = addInode(space, parent, { ...request, type: "file" }, birth);
+  } else {
+    if (request.exclusive) throw exists(request.name);
+    if (entry.type !== "file" && entry.type !== "directory") {
+      throw new Fault("StaleFile", "the name now belongs to something that is not a regular file");
+    }
+    record = await loadFile(space, entry.id);
+    if (request.truncate) record = await resize(space, record, 0, request.id.session, []);
+  }
+  const { id, handle } = request;
+  if (handle !== undefined) record = addHandle(space, record, { session: id.session, handle, writes: true });
+  return { inode: afterCut(space.save(record)), parent: await space.describe(parent), created: entry === undefined };
+}
+
+export async function openToRead(space: Namespace, request: OpenRequest): Promise<Inode> {
+  await space.checkVia(request.via);
+  return space.describe(settled(await space.load(request.inode)).inode);
+}
+
+export async function openToWrite(
+  space: Namespace,
+  request: OpenRequest,
+  { id, handle, truncate, quiet }: NonNullable<OpenRequest["write"]>,
+): Promise<Inode> {
+  await space.checkVia(request.via);
+  let record = await loadFile(space, request.inode);
+  if (truncate) record = await resize(space, record, 0, id.session, quiet);
+  return afterCut(space.save(addHandle(space, record, { session: id.session, handle, writes: true })));
+}
+
+export async function truncate(space: Namespace, request: RequestOf<typeof Meta.truncate>): Promise<Inode> {
+  const record = await loadFile(space, request.inode);
+  return afterCut(space.save(await resize(space, record, request.length, request.id.session, request.quiet)));
+}
+
+export async function sync(space: Namespace, request: RequestOf<typeof Meta.sync>): Promise<Inode> {
+  const { id, handle, written, mtime } = request;
+  checkCount(written, MAX_LIST_LENGTH, "reports of writes");
+  checkTime(mtime);
+  const held = await space.read(HandleRecord, handleKey(id.session, handle));
+  if (held === undefined) {
+    space.host.metrics.count("meta_sync_expired");
+    throw new Fault("SessionExpired", "the file's handle expired while the cluster was out of reach; open it again");
+  }
+  if (!held.writes) throw new Fault("BadHandle", "the file is not open for writing");
+
+  let record = await loadFile(space, held.inode);
+  const file = fileOf(record);
+  let { length } = record.inode;
+  for (const { generation, end } of written) {
+    checkLength(file, end);
+    if (generation >= record.trimmedAt) length = Math.max(length, end);
+    else space.host.metrics.count("meta_length_outdated");
+  }
+  if (mtime !== undefined || length > record.inode.length) {
+    record = withInode(record, { length, mtime: mtime ?? space.now, ctime: space.now });
+  }
+  if (request.width !== undefined && request.width > file.width) {
+    record = withFile(record, { width: Math.min(file.layout.stripe, Math.max(request.width, 2 * file.width)) });
+  }
+  if (request.close) record = dropHandle(space, record, { session: id.session, handle, writes: true }, false);
+  return saveOrRetire(space, record);
+}
+
+export async function release(space: Namespace, request: RequestOf<typeof Meta.release>): Promise<undefined> {
+  const { session, handles } = request;
+  checkSession(session);
+  checkCount(handles, MAX_LIST_LENGTH, "handles");
+  // One at a time, since several may be on one file.
+  for (const { handle, abandoned } of handles) {
+    const held = await space.read(HandleRecord, handleKey(session, handle));
+    if (held === undefined) continue;
+    const record = await space.load(held.inode);
+    saveOrRetire(space, dropHandle(space, record, { session, handle, writes: held.writes }, abandoned));
+  }
+  return undefined;
+}
+
+async function resize(
+  space: Namespace,
+  record: InodeRecord,
+  length: number,
+  session: ByteString,
+  quiet: readonly number[],
+): Promise<InodeRecord> {
+  checkCount(quiet, MAX_LIST_LENGTH, "handles");
+  const keys = [...new Set(quiet)].map((handle) => handleKey(session, handle));
+  const handles = await Promise.all(keys.map((key) => space.read(HandleRecord, key)));
+  const vouched = handles.filter((handle) => handle?.writes && handle.inode === record.inode.id);
+  return setLength(space, record, length, fileOf(record).writers > vouched.length);
+}
+
+async function loadFile(space: Namespace, id: number): Promise<InodeRecord> {
+  const record = await space.load(id);
+  if (record.inode.type === "directory") throw isDirectory();
+  if (record.inode.type !== "file") throw new Fault("Invalid", "not a regular file");
+  return settled(record);
+}
+
+function settled(record: InodeRecord): InodeRecord {
+  if (record.cut !== undefined) throw new CutPending(record.inode.id);
+  return record;
+}

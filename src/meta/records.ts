@@ -1,0 +1,110 @@
+/** Every key and value that the metadata service stores. Numbers in keys are big-endian, so that they sort. */
+import { type ByteString, ordered64, readOrdered } from "../core/bytes.ts";
+import { bool, byteString, bytes, oneOf, optional, struct, text, u32, u53, union, type Value } from "../core/layout.ts";
+import { FileLayout } from "../placement/stripe.ts";
+import { INODE_TYPES, Inode, type RequestId } from "../protocol/meta.ts";
+
+/** A u32, raised with any change to this file or to the layouts that it borrows. */
+export const FORMAT_KEY = "FRMT";
+export const FORMAT = 1;
+
+/** Text: the id of the cluster whose chunks these files own. */
+export const CLUSTER_KEY = "CLUS";
+
+/** A u53: the first inode id that no service has reserved. */
+export const NEXT_INODE_KEY = "NEXT";
+
+const PREFIX_LENGTH = 4;
+const NUMBER_LENGTH = 8;
+
+/** The number that follows a key's prefix. */
+export function leadingNumber(key: ByteString): number {
+  return readOrdered(key, PREFIX_LENGTH, NUMBER_LENGTH);
+}
+
+/** The number that ends a key. */
+export function trailingNumber(key: ByteString): number {
+  return readOrdered(key, key.length - NUMBER_LENGTH, NUMBER_LENGTH);
+}
+
+/** Work on a file's chains that has been decided, and that any service may finish. See `cuts.ts`. */
+export const Cut = struct({
+  /** The file's generation afterwards. */
+  generation: u53,
+  /** Whether the bytes past the inode's present length go. If not, the chains are only fenced. */
+  trims: bool,
+  /** The file's length afterwards. */
+  length: u53,
+  /** It touches this many places of the stripe, the first ones. */
+  places: u32,
+  /** No chunk has this index or a higher one. */
+  chunks: u32,
+});
+export type Cut = Value<typeof Cut>;
+
+/** A file with no writer, no cut and not `ragged` has no byte past its length, on any chain. */
+export const InodeRecord = struct({
+  inode: Inode,
+  /** How many handles keep it alive, writers included. */
+  handles: u32,
+  /** A symlink's. */
+  target: byteString,
+  /** The generation of the last cut that trimmed. What was written before it no longer sets the length. */
+  trimmedAt: u53,
+  /** A lost writer may have left bytes past the length, and the writers that remain keep them from being trimmed. */
+  ragged: bool,
+  /** This many places of the stripe may hold a fence. */
+  fencedPlaces: u32,
+  cut: optional(Cut),
+});
+export type InodeRecord = Value<typeof InodeRecord>;
+
+export const inodeKey = (inode: number): ByteString => `INOD${ordered64(inode)}`;
+
+// What a directory's entries change lies beside its record and is written without being read, so creates never conflict.
+/** A `Time`: when an entry last changed. It stands for mtime until that is set. */
+export const entriesChangedKey = (directory: number): ByteString => `${inodeKey(directory)}t`;
+/** A counter. */
+export const subdirectoriesKey = (directory: number): ByteString => `${inodeKey(directory)}n`;
+
+export const EntryRecord = struct({ id: u53, type: oneOf(INODE_TYPES) });
+export type EntryRecord = Value<typeof EntryRecord>;
+
+export const entryKey = (directory: number, name: ByteString): ByteString => `DENT${ordered64(directory)}${name}`;
+
+/** The value is a random token, replaced at each sign of life. */
+export const SESSIONS = "SESS";
+export const sessionKey = (session: ByteString): ByteString => SESSIONS + session;
+
+export const HandleRecord = struct({ inode: u53, writes: bool });
+export type HandleRecord = Value<typeof HandleRecord>;
+
+export const handlesPrefix = (session: ByteString): ByteString => `HNDL${session}`;
+export const handleKey = (session: ByteString, handle: number): ByteString =>
+  handlesPrefix(session) + ordered64(handle);
+
+/** Lists the inodes that have a cut. The value is empty. */
+export const CUTS = "CUTS";
+export const cutKey = (inode: number): ByteString => CUTS + ordered64(inode);
+
+/** What a deleted file may have left on the first `places` chains of its stripe. Its length spanned `chunks`. */
+export const Garbage = struct({ layout: FileLayout, places: u32, chunks: u32, fenced: bool });
+export type Garbage = Value<typeof Garbage>;
+
+/** Two queues of `Garbage`: files whose chunks are still there, and those with only fences left. */
+export const DELETED = "JUNK";
+export const BURIED = "TOMB";
+export type GarbageQueue = typeof DELETED | typeof BURIED;
+export const garbageKey = (queue: GarbageQueue, queuedAtMs: number, inode: number): ByteString =>
+  queue + ordered64(queuedAtMs) + ordered64(inode);
+
+export const ResultRecord = union({ done: { response: bytes }, failed: { code: text, message: text } });
+export type ResultRecord = Value<typeof ResultRecord>;
+
+/** Oldest first, so that new results land together and old ones go as a range. */
+export const RESULTS = "DONE";
+export const resultKey = ({ issuedAt, session, sequence }: RequestId): ByteString =>
+  RESULTS + ordered64(issuedAt) + session + ordered64(sequence);
+
+/** A u53: results of requests issued before this time may have been swept. */
+export const HORIZON_KEY = "HRZN";

@@ -1,0 +1,48 @@
+import { ChainClient } from "../chain/client.ts";
+import { Presence } from "../chain/presence.ts";
+import { describeService, linkService, type Service, type ServiceOptions } from "../chain/service.ts";
+import type { Kv } from "../kv/kv.ts";
+import type { Routing } from "../protocol/routing.ts";
+import { RpcServer } from "../rpc/server.ts";
+import type { Host } from "../sys/host.ts";
+import { Metadata, type MetaSettings } from "./metadata.ts";
+
+/** Outlasts a failover. Past it, a client asks again and the collector moves on to other chains. */
+const CHAIN_PATIENCE_MS = 5000;
+
+export interface MetaOptions extends ServiceOptions {
+  /** Shared by all of the cluster's metadata services. */
+  readonly kv: Kv;
+  readonly settings?: Partial<MetaSettings>;
+}
+
+export async function startMeta(host: Host, options: MetaOptions): Promise<Service> {
+  const link = linkService(host, options, "meta");
+  const server = new RpcServer(host, options.secret);
+  let metadata: Metadata | undefined;
+  const stop = async (): Promise<void> => {
+    metadata?.close();
+    link.close();
+    await server.close();
+  };
+  try {
+    const around = {
+      cluster: options.cluster,
+      chains: new ChainClient(host, link.caller, link.routing, CHAIN_PATIENCE_MS),
+      table: (id: number) => link.routing.table(id),
+      onDuty: () => firstMeta(link.routing.current) === options.id,
+    };
+    metadata = await Metadata.open(host, options.kv, around, options.settings);
+    metadata.serve((method, handler) => server.handle(method, handler));
+    const address = await server.listen(options.address);
+    const presence = new Presence(link, describeService(options, "meta", address));
+    return { address, close: () => presence.close().then(stop) };
+  } catch (error) {
+    await stop();
+    throw error;
+  }
+}
+
+function firstMeta(routing: Routing): string | undefined {
+  return routing.nodes.find(({ role, state }) => role === "meta" && state === "up")?.id;
+}

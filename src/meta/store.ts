@@ -1,0 +1,57 @@
+import { type ByteString, keyAfter } from "../core/bytes.ts";
+import { must } from "../core/errors.ts";
+import { u53 } from "../core/layout.ts";
+import { type Kv, type Pair, transact } from "../kv/kv.ts";
+import { type MetaHost, Namespace } from "./namespace.ts";
+import { NEXT_INODE_KEY } from "./records.ts";
+
+/** Ids are reserved this many at a time. Those that a service has not used when it stops are skipped for good. */
+const INODES_PER_RESERVATION = 4096;
+
+/** A service's way to the key-value store. */
+export class Store {
+  readonly host: MetaHost;
+  readonly #kv: Kv;
+  #nextInode = 0;
+  #reservedUpTo = 0;
+  #reserving: Promise<void> | undefined;
+
+  constructor(host: MetaHost, kv: Kv) {
+    this.host = host;
+    this.#kv = kv;
+  }
+
+  /** As `transact`, so `body` may run more than once. */
+  run<T>(body: (space: Namespace) => Promise<T>): Promise<T> {
+    return transact(this.host, this.#kv, (transaction) => body(new Namespace(this.host, transaction)));
+  }
+
+  /** Walks a range, with a transaction for each page. No page is empty. */
+  async *pages(start: ByteString, end: ByteString, pageLength: number): AsyncGenerator<Pair[]> {
+    for (let from = start; ; ) {
+      const page = await this.run((space) => space.kv.range(from, end, pageLength));
+      if (page.length > 0) yield page;
+      if (page.length < pageLength) return;
+      from = keyAfter(must(page.at(-1)).key);
+    }
+  }
+
+  async newInodeId(): Promise<number> {
+    while (this.#nextInode === this.#reservedUpTo) {
+      this.#reserving ??= this.#reserve().finally(() => {
+        this.#reserving = undefined;
+      });
+      await this.#reserving;
+    }
+    return this.#nextInode++;
+  }
+
+  async #reserve(): Promise<void> {
+    this.#nextInode = await this.run(async (space) => {
+      const first = must(await space.read(u53, NEXT_INODE_KEY));
+      space.write(u53, NEXT_INODE_KEY, first + INODES_PER_RESERVATION);
+      return first;
+    });
+    this.#reservedUpTo = this.#nextInode + INODES_PER_RESERVATION;
+  }
+}
