@@ -6,6 +6,7 @@
  * call. Those queues would starve timers and sockets, so a run of rounds gives way now and then.
  */
 import type { Clock, Timer } from "../core/clock.ts";
+import { BusyPoll } from "./busy-poll.ts";
 import { declare } from "./libc.ts";
 import { addressOf } from "./memory.ts";
 
@@ -65,6 +66,11 @@ export class Loop implements Clock {
   private readonly submissions = new ActionQueue();
   private scheduled = false;
   private rounds = 0;
+  private readonly busyPoll: BusyPoll | undefined;
+
+  constructor({ busyPoll = false } = {}) {
+    this.busyPoll = busyPoll ? new BusyPoll(() => this.now()) : undefined;
+  }
 
   now(): number {
     clockGettime(CLOCK_BOOTTIME, timespecAddress);
@@ -116,9 +122,10 @@ export class Loop implements Clock {
     this.schedule();
   }
 
-  /** Notes that Node's loop has just looked at its timers and descriptors. */
-  turned(): void {
+  /** Notes that Node's loop has just found a descriptor ready. */
+  onEvent(): void {
     this.rounds = 0;
+    this.busyPoll?.onEvent();
   }
 
   close(): void {
@@ -135,7 +142,7 @@ export class Loop implements Clock {
   }
 
   private readonly resume = (): void => {
-    this.turned();
+    this.rounds = 0;
     queueMicrotask(this.startRound);
   };
 

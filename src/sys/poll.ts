@@ -79,7 +79,7 @@ export class Poll {
 
   private readonly dispatch: Callback = (status, events) => {
     try {
-      this.loop.turned();
+      this.loop.onEvent();
       const failed = status < 0;
       // libuv stops a handle whose descriptor has an error.
       if (failed) this.restart();

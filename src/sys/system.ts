@@ -46,7 +46,7 @@ const RANDOM: Random = {
 export function createHost(options: HostOptions = {}): SystemHost {
   const log = options.log ?? SILENT;
   const metrics = new Metrics();
-  const loop = new Loop();
+  const loop = new Loop({ busyPoll: process.env.CATENA_BUSY_POLL !== "0" });
   const pool = new SizeClassPool();
   const driver = chooseDriver(loop, options.driver ?? process.env.CATENA_DRIVER);
   // The driver outlives the host for as long as a disk is open, so that its last writes finish.

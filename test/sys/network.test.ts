@@ -107,7 +107,7 @@ describeDrivers("network", (driver) => {
     const host = testHost(driver);
     const [client, server] = await connectedPair(host);
     let events = 0;
-    Object.assign(host.clock, { turned: () => events++ });
+    Object.assign(host.clock, { onEvent: () => events++ });
     await send(client, [Buffer.from("unread")]);
     await send(server, [Buffer.from("makes the close a reset")]);
     await sleep(host.clock, 10);
