@@ -1,0 +1,30 @@
+/** The entry point of each process that `spawnJob` starts. */
+import { once } from "node:events";
+import { type Job, type Outcome, onStopSignal, type Running } from "./job.ts";
+import { openLog } from "./log-file.ts";
+import { explain } from "./terminal.ts";
+
+const [{ job, log: logPath }] = (await once(process, "message")) as [{ job: Job; log: string }];
+const log = openLog(process.stderr.fd, logPath);
+
+async function start(): Promise<Running> {
+  if (job.role === "mount") return (await import("./run-mount.ts")).runMount(job, log);
+  return (await import("./run-service.ts")).runService(job, log);
+}
+
+/** The command may have gone, which is no reason to stop. */
+function tell(outcome: Outcome): Promise<unknown> {
+  return new Promise((resolve) => process.send?.(outcome, resolve));
+}
+
+const running = await start().catch(async (error) => {
+  const failure = explain(error);
+  log.error({ cause: failure }, "did not start");
+  await tell({ failure });
+  process.exit(1);
+});
+onStopSignal(running.stop);
+await tell({});
+await running.ended;
+log.info({}, "stopped");
+process.exit(0);

@@ -1,0 +1,1 @@
+export { unmount as run } from "../mounts.ts";
