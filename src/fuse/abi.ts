@@ -30,6 +30,7 @@ export const FORGET_IN = struct({ nlookup: 8 });
 export const BATCH_FORGET_IN = struct({ count: 4, _: 4 });
 export const FORGET_ONE = struct({ nodeid: 8, nlookup: 8 });
 export const INTERRUPT_IN = struct({ unique: 8 });
+export const GETATTR_IN = struct({ getattr_flags: 4, _: 4, fh: 8 });
 export const MKNOD_IN = struct({ mode: 4, rdev: 4, _: 8 });
 export const MKDIR_IN = struct({ mode: 4, _: 4 });
 export const RENAME_IN = struct({ newdir: 8 });
@@ -165,6 +166,9 @@ export const FEATURE = {
   CACHE_SYMLINKS: 1 << 23,
   HANDLE_KILLPRIV_V2: 1 << 28,
 } as const;
+
+/** `getattr_flags` of GETATTR. */
+export const GETATTR = { FH: 1 << 0 } as const;
 
 /** `valid` of SETATTR. */
 export const FATTR = {

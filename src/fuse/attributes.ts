@@ -30,7 +30,12 @@ export function checkFileSize(size: number): void {
   if (!Number.isSafeInteger(size)) throw new Fault("FileTooLarge", "a file must be smaller than 8 PiB");
 }
 
-function replyAttributes({ channel, body, nodes }: Context, header: Header, inode: Inode, validMs = CACHE_MS): void {
+export function replyAttributes(
+  { channel, body, nodes }: Context,
+  header: Header,
+  inode: Inode,
+  validMs = CACHE_MS,
+): void {
   if (channel.reply(header, body.attributes(inode, validMs).take())) nodes.get(inode.id)?.tell(inode);
 }
 

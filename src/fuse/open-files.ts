@@ -4,7 +4,7 @@ import { expectFault, Fault, isFault } from "../core/errors.ts";
 import type { Handle } from "../files/client.ts";
 import type { Inode } from "../protocol/meta.ts";
 import { FOPEN } from "./abi.ts";
-import { checkFileSize, dropPrivileges, modeWithoutPrivileges } from "./attributes.ts";
+import { checkFileSize, dropPrivileges, modeWithoutPrivileges, replyAttributes } from "./attributes.ts";
 import { CACHE_MS, type Context, noteChanged, noteEntry } from "./context.ts";
 import { stalePath, stepsToCheck } from "./lookup.ts";
 import { newEntry } from "./names.ts";
@@ -13,6 +13,8 @@ import type { Header, Request } from "./request.ts";
 
 const { O_APPEND, O_DSYNC, O_EXCL, O_RDONLY, O_TRUNC, O_WRONLY, R_OK, W_OK } = constants;
 const O_ACCMODE = 3;
+/** How long a read at the end of a file waits to hear whether the file has grown. */
+const MEASURE_MS = 500;
 
 const reads = (flags: number): boolean => (flags & O_ACCMODE) !== O_WRONLY;
 const writes = (flags: number): boolean => (flags & O_ACCMODE) !== O_RDONLY || (flags & O_TRUNC) !== 0;
@@ -111,6 +113,22 @@ export class OpenFiles {
     // O_SYNC includes this bit. The kernel follows up with FSYNC, but not after asynchronous I/O.
     if (flags & O_DSYNC) await open.handle.sync();
     channel.reply(header, body.written(data.length).take());
+  }
+
+  /** Reading an open file must not depend on the metadata service, so the length known here will do if need be. */
+  async measure({ header, handle: number }: Request<"measure">): Promise<void> {
+    const { host, files } = this.#context;
+    const { handle } = this.#use(number);
+    const replyKnown = (): void => replyAttributes(this.#context, header, handle.inode, 0);
+    const timer = host.clock.after(MEASURE_MS, replyKnown);
+    try {
+      replyAttributes(this.#context, header, await files.getattr(header.node));
+    } catch (error) {
+      expectFault(error);
+      replyKnown();
+    } finally {
+      timer.cancel();
+    }
   }
 
   async flush({ header, handle }: Request<"flush">): Promise<void> {

@@ -32,6 +32,8 @@ interface Bodies {
   forget: { nodes: readonly { node: number; lookups: number }[] };
   lookup: { name: ByteString };
   getattr: unknown;
+  /** A GETATTR with which the kernel finds the end of an open file. */
+  measure: { handle: number };
   setattr: AttributeChanges;
   readlink: unknown;
   statfs: unknown;
@@ -121,8 +123,11 @@ export class Inbox {
       }
       case OPCODE.LOOKUP:
         return { op: "lookup", header, name: this.#string() };
-      case OPCODE.GETATTR:
-        return { op: "getattr", header };
+      case OPCODE.GETATTR: {
+        const at = this.#take(abi.GETATTR_IN.SIZE);
+        if ((this.#u32(at + abi.GETATTR_IN.getattr_flags) & abi.GETATTR.FH) === 0) return { op: "getattr", header };
+        return { op: "measure", header, handle: this.#i64(at + abi.GETATTR_IN.fh) };
+      }
       case OPCODE.SETATTR:
         return { op: "setattr", header, ...this.#changes() };
       case OPCODE.OPEN: {

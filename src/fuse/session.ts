@@ -58,6 +58,8 @@ export class Session {
         return lookup(context, request);
       case "getattr":
         return getattr(context, request);
+      case "measure":
+        return this.openFiles.measure(request);
       case "open":
         return this.openFiles.open(request);
       case "create":
