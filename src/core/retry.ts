@@ -14,7 +14,7 @@ export class Backoff {
   readonly #began: number;
   #pauseMs = FIRST_PAUSE_MS;
 
-  constructor(clock: Clock, patienceMs: number) {
+  constructor(clock: Clock, patienceMs = Number.POSITIVE_INFINITY) {
     this.#clock = clock;
     this.#patienceMs = patienceMs;
     this.#began = clock.now();
@@ -27,6 +27,11 @@ export class Backoff {
       const cause = (error as Fault).message;
       throw new Fault("Unavailable", `${subject} was unavailable for ${this.#patienceMs / 1000} s: ${cause}`);
     }
+    await this.pause();
+  }
+
+  /** Waits a little longer each time. */
+  async pause(): Promise<void> {
     await sleep(this.#clock, this.#pauseMs);
     this.#pauseMs = Math.min(2 * this.#pauseMs, LONGEST_PAUSE_MS);
   }

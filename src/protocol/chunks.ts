@@ -14,6 +14,8 @@ export const MAX_UPDATE_TEXT = 128 * KiB;
 export const MAX_RANGE_REMOVALS = 256;
 /** Keys start with a byte that names their owner. Those below this one are the chain's own. */
 export const FIRST_USER_KEY = "\x01";
+/** Every key sorts before this one. */
+export const END_OF_CHUNK_KEYS = "\xff";
 
 /** A write or append takes the next segment of the request's bulk data. */
 export const WireChange = union({

@@ -1,0 +1,165 @@
+import type { Timer } from "../core/clock.ts";
+import { expectFault, type Fault } from "../core/errors.ts";
+import type { ChunkEngine, EngineEvents } from "../engine/contract.ts";
+import { openEngine } from "../engine/engine.ts";
+import type { EngineSizes } from "../engine/sizes.ts";
+import type { IndexStore } from "../kv/index-store.ts";
+import type { DiskReport } from "../protocol/manager.ts";
+import type { Chain } from "../protocol/routing.ts";
+import type { Disk } from "../sys/disk.ts";
+import type { NodeContext } from "./context.ts";
+import { Mender } from "./mender.ts";
+import { Replica } from "./replica.ts";
+import { Scrubber } from "./scrubber.ts";
+
+export interface DiskOptions {
+  readonly path: string;
+  /** The same for all disks that draw on the same free space, on any node. */
+  readonly device: string;
+  /** The most that it may hold. Otherwise it may fill the device. */
+  readonly capacity?: number;
+  /** The service closes what it opens. It opens a failed disk again, to see whether it has been replaced. */
+  openDisk(): Promise<Disk>;
+  openIndex(): IndexStore;
+}
+
+export interface BayOptions extends DiskOptions {
+  readonly cluster: string;
+  /** The disk's place in its node's list. */
+  readonly place: number;
+  readonly sizes: EngineSizes | undefined;
+}
+
+/** One place for a disk, and the targets on the disk that is there now. Its failure touches no other bay. */
+export class Bay {
+  readonly replicas = new Map<number, Replica>();
+  readonly #node: NodeContext;
+  readonly #options: BayOptions;
+  readonly #mender = new Mender();
+  #engine: ChunkEngine | undefined;
+  #scrubber: Scrubber | undefined;
+  #failure: Fault | undefined;
+  #watch: Timer | undefined;
+  /** Opening and closing the disk, which `close` must wait for. */
+  #busy: Promise<void> = Promise.resolve();
+  #closed = false;
+
+  constructor(node: NodeContext, options: BayOptions) {
+    this.#node = node;
+    this.#options = options;
+  }
+
+  get engine(): ChunkEngine | undefined {
+    return this.#engine;
+  }
+
+  get failure(): Fault | undefined {
+    return this.#failure;
+  }
+
+  /** A broken disk is reported as failed. A mistake, such as another node's disk, is thrown. */
+  async open(): Promise<void> {
+    try {
+      await this.#mount(await this.#options.openDisk());
+    } catch (error) {
+      const fault = expectFault(error);
+      if (!["DiskFailed", "Corrupt", "NoSpace"].includes(fault.code)) throw fault;
+      this.#fail(fault);
+    }
+  }
+
+  follow(chains: readonly Chain[]): void {
+    const engine = this.#engine;
+    if (engine === undefined) return;
+    for (const chain of chains) {
+      if (!chain.targets.some(({ node, disk }) => node === this.#node.id && disk === this.#options.place)) continue;
+      const replica = this.replicas.get(chain.id) ?? new Replica(this.#node, engine, chain.id);
+      this.replicas.set(chain.id, replica);
+      replica.follow(chain);
+    }
+  }
+
+  report(): DiskReport {
+    const { path, device, capacity: limit } = this.#options;
+    const { capacity = 0, used = 0, available = 0 } = this.#engine?.space() ?? {};
+    return {
+      path,
+      incarnation: this.#engine?.incarnation ?? "",
+      // A disk with a size of its own does not compete for the device's free space.
+      device: limit === undefined ? device : `${device} ${this.#node.id} ${path}`,
+      capacity,
+      used,
+      available,
+      failure: this.#failure?.message,
+    };
+  }
+
+  async close(): Promise<void> {
+    this.#closed = true;
+    this.#watch?.cancel();
+    const unmounted = this.#unmount();
+    await this.#busy;
+    await unmounted;
+    await this.#unmount();
+  }
+
+  async #mount(disk: Disk): Promise<void> {
+    const { host, id: node, routing } = this.#node;
+    const { cluster, place, capacity, sizes, openIndex } = this.#options;
+    const events: EngineEvents = {
+      onDamage: (chain, key) => {
+        const replica = this.replicas.get(chain);
+        if (replica !== undefined) this.#mender.report(chain, replica, key);
+      },
+      onFailure: (fault) => this.#fail(fault),
+    };
+    const options = { owner: { cluster, node, disk: place }, capacity, sizes };
+    this.#engine = await openEngine(host, disk, openIndex(), options, events);
+    this.#failure = undefined;
+    if (this.#closed) return;
+    this.#scrubber = new Scrubber(this.#node, this.replicas);
+    this.follow(routing.current.chains);
+  }
+
+  /** The targets stop in this very turn, so that the next heartbeat may give them up. */
+  async #unmount(): Promise<void> {
+    const engine = this.#engine;
+    this.#engine = undefined;
+    this.#scrubber?.close();
+    for (const replica of this.replicas.values()) replica.close();
+    this.replicas.clear();
+    await engine?.close().catch(expectFault);
+  }
+
+  #fail(fault: Fault): void {
+    const { log, metrics } = this.#node.host;
+    log.error({ disk: this.#options.path, cause: fault.message }, "a disk has failed, and its targets are offline");
+    metrics.count("disk_failed");
+    this.#failure = fault;
+    this.#busy = this.#unmount().then(() => this.#awaitReplacement());
+    this.#node.announce();
+  }
+
+  /** Only a blank disk is taken: after a failed flush, what the old one seems to hold may be in memory alone. */
+  #awaitReplacement(): void {
+    if (this.#closed) return;
+    const { host, limits } = this.#node;
+    const check = async (): Promise<void> => {
+      const disk = await this.#options.openDisk();
+      const blank = await disk.list().then(isBlank, () => false);
+      if (!blank) return disk.close();
+      await this.#mount(disk);
+      host.metrics.count("disk_replaced");
+      host.log.info({ disk: this.#options.path }, "a blank disk has replaced the failed one");
+    };
+    this.#watch = host.clock.after(limits.replacementCheckMs, () => {
+      this.#busy = check()
+        .catch(expectFault)
+        .then(() => (this.#engine === undefined ? this.#awaitReplacement() : undefined));
+    });
+  }
+}
+
+function isBlank(names: readonly string[]): boolean {
+  return names.every((name) => name === "lost+found");
+}

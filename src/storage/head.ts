@@ -1,0 +1,200 @@
+import { serving } from "../chain/routing-view.ts";
+import { type ByteString, keyAfter } from "../core/bytes.ts";
+import { expectFault, Fault, must } from "../core/errors.ts";
+import { makeVersion, type Version } from "../core/version.ts";
+import {
+  MAX_BATCH_LENGTH,
+  MAX_UPDATE_TEXT,
+  type Outcome,
+  type UpdateReply,
+  type UpdateRequest,
+} from "../protocol/chunks.ts";
+import type { Chain } from "../protocol/routing.ts";
+import type { Call } from "../rpc/method.ts";
+import { Draft } from "./draft.ts";
+import { OVERHEAD_BYTES } from "./limits.ts";
+import type { Replica } from "./replica.ts";
+import { END_OF_SLOT_KEYS, FIRST_SLOT_KEY, forget, HORIZON_KEY, recall, remember, slotKey } from "./retry-table.ts";
+
+/** A write is acknowledged only once this many targets serve it, unless the chain has fewer. */
+const SAFE_COPIES = 2;
+
+interface Request {
+  readonly request: UpdateRequest;
+  readonly call: Call;
+  readonly bytes: number;
+  readonly full: boolean;
+  readonly resolve: (reply: UpdateReply) => void;
+  readonly reject: (fault: Fault) => void;
+}
+
+interface Answer {
+  readonly to: Request;
+  readonly outcome: Outcome | undefined;
+  /** It may be given once this is committed. */
+  readonly after: Version;
+}
+
+/** Puts client updates in order, for one chain version. They are numbered in the order that they arrive. */
+export class Head {
+  readonly #replica: Replica;
+  readonly #chain: Chain;
+  readonly #degraded: boolean;
+  readonly #queue: Request[] = [];
+  readonly #answers: Answer[] = [];
+  #counter = 0;
+  /** What was committed at the last sweep of the retry table, and when. */
+  #mark: { readonly version: Version; readonly at: number };
+  #sweep: { readonly through: Version; start: ByteString } | undefined;
+
+  constructor(replica: Replica, chain: Chain) {
+    this.#replica = replica;
+    this.#chain = chain;
+    this.#degraded = serving(chain).length < Math.min(SAFE_COPIES, chain.targets.length);
+    this.#mark = { version: replica.log.committed, at: replica.node.host.clock.now() };
+  }
+
+  /** With `full`, a request that carries data is refused for want of space. */
+  submit(request: UpdateRequest, call: Call, full: boolean): Promise<UpdateReply> {
+    const { node } = this.#replica;
+    if (this.#degraded) {
+      node.host.metrics.count("update_refused_degraded");
+      throw new Fault("Degraded", "only one of its targets is serving, and a write needs two");
+    }
+    if (node.admittedBytes >= node.limits.admittedBytes) {
+      node.host.metrics.count("update_refused_busy");
+      throw new Fault("Busy", `${node.id} has too many writes waiting`);
+    }
+    let bytes = OVERHEAD_BYTES;
+    for (const { length } of call.bulk) bytes += length;
+    node.admittedBytes += bytes;
+    return new Promise((resolve, reject) => this.#queue.push({ request, call, bytes, full, resolve, reject }));
+  }
+
+  advance(): void {
+    const { log, node } = this.#replica;
+    const hasRoom = (): boolean =>
+      log.entries.length < node.limits.pendingUpdates && log.bytes < node.limits.pendingBytes;
+    while (hasRoom() && this.#isFree(this.#queue[0])) this.#number();
+    while (hasRoom() && this.#sweep !== undefined && !log.isPending(HORIZON_KEY)) this.#sweepPage(this.#sweep);
+
+    for (let answer = this.#answers[0]; answer !== undefined && answer.after <= log.committed; ) {
+      this.#reply(answer.to, answer.outcome);
+      this.#answers.shift();
+      answer = this.#answers[0];
+    }
+  }
+
+  /** Starts to forget the outcomes that are older than the chain promises to remember. */
+  age(): void {
+    const { log, node } = this.#replica;
+    const now = node.host.clock.now();
+    if (now - this.#mark.at < node.limits.retryMemoryMs) return;
+    this.#sweep ??= { through: this.#mark.version, start: FIRST_SLOT_KEY };
+    this.#mark = { version: log.committed, at: now };
+  }
+
+  /** What was numbered is still driven to the tail. A retry finds its outcome, whoever is head by then. */
+  close(): void {
+    const fault = new Fault("StaleChain", "its targets have changed");
+    for (const { to } of this.#answers.splice(0)) this.#fail(to, fault);
+    for (const waiting of this.#queue.splice(0)) this.#fail(waiting, fault);
+  }
+
+  /** A chunk has one pending version at most, and a condition is judged on committed state. */
+  #isFree(next: Request | undefined): next is Request {
+    if (next === undefined) return false;
+    const { log } = this.#replica;
+    const { slot, conditions, changes } = next.request;
+    return !(
+      log.isPending(slotKey(slot)) ||
+      conditions.some(({ key }) => log.isPending(key)) ||
+      changes.some((change) =>
+        change.kind === "removeRange" ? log.anyPendingIn(change.start, change.end) : log.isPending(change.key),
+      )
+    );
+  }
+
+  /** Makes one update of the requests at the front of the queue. */
+  #number(): void {
+    const { log, node } = this.#replica;
+    const draft = this.#draft();
+    const kept: (() => void)[] = [];
+    const fits = ({ call, bytes }: Request): boolean =>
+      draft.weight < MAX_UPDATE_TEXT &&
+      draft.segments + call.bulk.length <= MAX_BATCH_LENGTH &&
+      draft.bytes + bytes <= node.limits.mergedBytes;
+
+    let next: Request | undefined;
+    do {
+      const taken = must(this.#queue.shift());
+      const { segments } = draft;
+      this.#take(draft, taken);
+      if (draft.segments > segments) kept.push(taken.call.keep());
+      next = this.#queue[0];
+    } while (this.#isFree(next) && fits(next));
+
+    if (kept.length > 1) node.host.metrics.count("update_merged");
+    const update = draft.finish();
+    if (update === undefined) return;
+    log.append(update, () => {
+      for (const release of kept) release();
+    });
+  }
+
+  #take(draft: Draft, to: Request): void {
+    const { metrics } = this.#replica.node.host;
+    const { request, call, full } = to;
+    const earlier = recall(draft, request);
+    if (earlier === "forgotten") {
+      metrics.count("update_forgotten");
+      this.#reply(to, undefined);
+    } else if (earlier !== "new") {
+      metrics.count("update_repeated");
+      // The first attempt may be in this very draft.
+      if (draft.weight === 0) this.#reply(to, earlier);
+      else this.#answers.push({ to, outcome: earlier, after: draft.version });
+    } else {
+      try {
+        // A refusal is recorded too, so it passes down the chain and cannot come from a stale head.
+        const outcome = draft.apply(request, call.bulk, full);
+        remember(draft, request, outcome);
+        this.#answers.push({ to, outcome, after: draft.version });
+      } catch (error) {
+        metrics.count("update_bad_payload");
+        this.#fail(to, expectFault(error));
+      }
+    }
+  }
+
+  #sweepPage(sweep: { readonly through: Version; start: ByteString }): void {
+    const { log, store, node } = this.#replica;
+    const page = store.list(sweep.start, END_OF_SLOT_KEYS, node.limits.pageChunks);
+    if (page.length < node.limits.pageChunks) this.#sweep = undefined;
+    else sweep.start = keyAfter(must(page.at(-1)).key);
+    const old = page
+      .filter(({ key, version }) => version <= sweep.through && !log.isPending(key))
+      .map(({ key }) => key);
+    if (old.length === 0) return;
+    node.host.metrics.count("retry_table_swept");
+    const draft = this.#draft();
+    forget(draft, old, sweep.through);
+    log.append(must(draft.finish()), () => {});
+  }
+
+  #draft(): Draft {
+    const { store, engine } = this.#replica;
+    return new Draft(store, makeVersion(this.#chain.version, engine.restarts, ++this.#counter));
+  }
+
+  #reply(to: Request, outcome: Outcome | undefined): void {
+    const { log, node } = this.#replica;
+    node.admittedBytes -= to.bytes;
+    to.resolve({ outcome, committed: log.committed, memoryMs: node.limits.retryMemoryMs });
+  }
+
+  #fail(to: Request, fault: Fault): void {
+    this.#replica.node.admittedBytes -= to.bytes;
+    to.reject(fault);
+  }
+}

@@ -1,0 +1,207 @@
+import { serving } from "../chain/routing-view.ts";
+import { expectFault, Fault } from "../core/errors.ts";
+import { bool, decode, encode, struct, u32 } from "../core/layout.ts";
+import { Backoff } from "../core/retry.ts";
+import type { Version } from "../core/version.ts";
+import type { ChunkEngine, TargetStore } from "../engine/contract.ts";
+import type { LocalState, TargetReport } from "../protocol/manager.ts";
+import type { Probed } from "../protocol/replication.ts";
+import type { Chain, TargetState } from "../protocol/routing.ts";
+import type { NodeContext } from "./context.ts";
+import { UpdateLog } from "./log.ts";
+import { Post, probeOthers } from "./post.ts";
+import { Resync } from "./resync.ts";
+
+/** What a target keeps on its disk about itself. */
+const Note = struct({
+  /** The newest that it has acted on. It never acts on an older one. */
+  chainVersion: u32,
+  /** Its chunks are exactly what its log has made them. False from the start of a resync to its end. */
+  whole: bool,
+});
+
+/** This node's target of one chain: its chunks, its log, and whatever post the chain gives it. */
+export class Replica {
+  readonly node: NodeContext;
+  readonly engine: ChunkEngine;
+  readonly store: TargetStore;
+  readonly log: UpdateLog;
+  #chain: Chain | undefined;
+  #state: TargetState = "offline";
+  #chainVersion: number;
+  #whole: boolean;
+  #unsavedNotes = 0;
+  /** The chain whose version is durable here. */
+  #stored: Chain | undefined;
+  /** Since this process started, the log has been found to hold all that the chain committed. */
+  #verified = false;
+  #post: Post | undefined;
+  #resync: Resync | undefined;
+  #advancing = false;
+  #changed = false;
+
+  constructor(node: NodeContext, engine: ChunkEngine, chain: number) {
+    this.node = node;
+    this.engine = engine;
+    this.store = engine.target(chain);
+    this.log = new UpdateLog(this.store, () => this.advance());
+    const { note } = this.store;
+    // An empty target is a whole copy of a chain that was never written to.
+    const { chainVersion, whole } = note === undefined ? { chainVersion: 0, whole: true } : decode(Note, note);
+    this.#chainVersion = chainVersion;
+    this.#whole = whole;
+  }
+
+  get post(): Post | undefined {
+    return this.#post;
+  }
+
+  get resync(): Resync | undefined {
+    return this.#resync;
+  }
+
+  get whole(): boolean {
+    return this.#whole;
+  }
+
+  /** Whether the log, if it can be continued, will lead to a whole copy. */
+  get followsLog(): boolean {
+    return this.#whole || this.#resync !== undefined;
+  }
+
+  get full(): boolean {
+    return this.engine.space().available <= 0;
+  }
+
+  /** The post for a message of this chain version. */
+  postAt(chainVersion: number): Post {
+    if (this.#post?.chain.version === chainVersion) return this.#post;
+    throw this.#notAt(chainVersion);
+  }
+
+  /** Answered before there is a post, because restarted targets ask each other in order to take up theirs. */
+  probed(chainVersion: number): Probed {
+    if (this.#stored?.version !== chainVersion) throw this.#notAt(chainVersion);
+    return { committed: this.log.committed, authoritative: this.#post?.authoritative ?? false, full: this.full };
+  }
+
+  /** Leaves the old post at once, since a lease that came with this chain does not cover it. */
+  follow(chain: Chain): void {
+    if (chain.version < this.#chainVersion || chain.version === this.#chain?.version) return;
+    this.#leavePost();
+    const target = chain.targets.find(({ node }) => node === this.node.id);
+    // A state that was given to an earlier formatting of the disk is not this target's.
+    this.#state = target?.incarnation === this.engine.incarnation ? target.state : "offline";
+    this.#chain = chain;
+    this.#chainVersion = chain.version;
+    this.#takePost(chain).catch(expectFault);
+  }
+
+  /** Undefined if it serves and is well. */
+  report(): TargetReport | undefined {
+    const state = this.#localState();
+    if (this.#chain === undefined || (state === "up-to-date" && this.#state === "serving")) return undefined;
+    return { chain: this.#chain.id, chainVersion: this.#chain.version, state, sync: this.#resync?.progress };
+  }
+
+  /** Runs the post until nothing more can be done. Calls from within it only ask for another round. */
+  advance(): void {
+    this.#changed = true;
+    if (this.#advancing) return;
+    this.#advancing = true;
+    while (this.#changed) {
+      this.#changed = false;
+      this.#post?.advance();
+    }
+    this.#advancing = false;
+  }
+
+  /** Follows the chain's log from `committed` on, and copies whatever else differs. */
+  startResync(committed: Version): void {
+    this.#setWhole(false);
+    this.log.restart(committed);
+    this.node.host.metrics.count("resync_started");
+    this.#resync = new Resync(this, () => {
+      this.#resync = undefined;
+      this.#setWhole(true);
+    });
+  }
+
+  /** This copy is not what the chain takes it for. It stops, and the manager has it resynced. */
+  disqualify(reason: string): void {
+    this.node.host.metrics.count("target_disqualified");
+    this.node.host.log.error({ chain: this.#chain?.id, reason }, "a target is incomplete, and stops serving");
+    this.#leavePost();
+    this.#setWhole(false);
+    this.node.announce();
+  }
+
+  close(): void {
+    this.#leavePost();
+    this.#resync?.cancel();
+    this.#chain = undefined;
+    this.log.close();
+  }
+
+  #localState(): LocalState {
+    if (this.#state === "serving" || this.#state === "lastsrv") {
+      if (!this.#whole) return "offline";
+      return this.#post === undefined ? "online" : "up-to-date";
+    }
+    return this.#whole && this.#unsavedNotes === 0 && this.#post?.authoritative ? "up-to-date" : "online";
+  }
+
+  async #takePost(chain: Chain): Promise<void> {
+    await this.#saveNote();
+    const isServing = this.#state === "serving";
+    if (this.#chain !== chain || !(isServing ? this.#whole : this.#state === "syncing")) return;
+    this.#stored = chain;
+    if (isServing && !this.#verified) await this.#verify(chain);
+    if (this.#stored !== chain) return;
+    this.#verified = true;
+    this.#post = new Post(this, chain);
+    this.advance();
+    this.node.announce();
+  }
+
+  /** A disk that was rolled back, or that lied about a flush, has lost the end of its log without a trace. */
+  async #verify(chain: Chain): Promise<void> {
+    const backoff = new Backoff(this.node.host.clock);
+    while (this.#stored === chain) {
+      try {
+        const others = await probeOthers(this.node, chain, serving(chain));
+        if (this.#stored === chain && others.some(({ committed }) => committed > this.log.last)) {
+          this.disqualify("its log lacks updates that another target has committed");
+        }
+        return;
+      } catch (error) {
+        expectFault(error);
+        if (this.#stored === chain) await backoff.pause();
+      }
+    }
+  }
+
+  #leavePost(): void {
+    const post = this.#post;
+    this.#stored = undefined;
+    this.#post = undefined;
+    post?.close();
+  }
+
+  #setWhole(whole: boolean): void {
+    this.#resync?.cancel();
+    this.#resync = undefined;
+    this.#whole = whole;
+    this.#saveNote().then(() => this.node.announce(), expectFault);
+  }
+
+  async #saveNote(): Promise<void> {
+    this.#unsavedNotes++;
+    await this.store.saveNote(encode(Note, { chainVersion: this.#chainVersion, whole: this.#whole }));
+    this.#unsavedNotes--;
+  }
+
+  #notAt(chainVersion: number): Fault {
+    return new Fault("StaleChain", `${this.node.id} has no place in version ${chainVersion} of the chain`);
+  }
+}
