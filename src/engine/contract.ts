@@ -56,6 +56,9 @@ export interface ChunkBytes {
  * One target's chunks, and its log of pending updates. Everything that looks at chunks sees
  * committed versions only, as of the call. What is asked of it reaches the disk in the order asked:
  * after a crash it holds a prefix of its history, which includes all that it reported durable.
+ * Two things take their place out of turn: an install, shortly before it resolves, and a commit, which may
+ * pass updates and notes that are not durable yet. If the index is unreadable, the engine fails, and even
+ * `get`, `list` and `commit` throw that fault.
  */
 export interface TargetStore {
   /** The owner's own record, such as the chain version. */

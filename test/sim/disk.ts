@@ -145,6 +145,7 @@ export class FakeDevice {
 
     const openFile = (name: string): DiskFile => {
       const file = this.#file(name);
+      let flushFailed = false;
       return {
         initialLength: file.length,
         read: (into, position, done) => {
@@ -168,7 +169,12 @@ export class FakeDevice {
           ),
         flush: () => {
           const { changes, length } = file;
-          return call(4, () => this.#flush(name, changes, length));
+          return call(4, () => {
+            if (flushFailed) throw this.#ioError("flush");
+            flushFailed = true;
+            this.#flush(name, changes, length);
+            flushFailed = false;
+          });
         },
         allocate: (position, length) =>
           call(1, () => {
