@@ -14,8 +14,8 @@ import {
 import { DRAFT_SUFFIX, makeDirectory, writeDurably } from "./durable.ts";
 import { kvDir } from "./job.ts";
 import { lockHolder, poll, tryLock } from "./lock.ts";
+import { canonical, contents, isWithin } from "./places.ts";
 import { addressOf, formatPlan, type Plan, readPlan, type ServicePlan, withRole } from "./plan.ts";
-import { canonical, contents, isWithin } from "./shape.ts";
 import { LOGS_NAME } from "./spawn.ts";
 import { quoted, warn } from "./terminal.ts";
 

@@ -29,9 +29,9 @@ async function watch({ host, manager, patienceMs }: ClusterLink, running: () => 
     const status = await ask();
     return allHeard(status, running()) && holds(status) ? status : undefined;
   };
-  const serving = await poll(SERVE_TIMEOUT_MS, () => look(takesWrites));
-  if (serving === undefined) return { serves: false, status: await ask() };
-  const whole = serving.healthy ? serving : await poll(RESYNC_GRACE_MS, () => look(({ healthy }) => healthy));
+  const first = await poll(SERVE_TIMEOUT_MS, () => look((status) => takesWrites(status) || isStuck(status)));
+  if (first === undefined || isStuck(first)) return { serves: false, status: first ?? (await ask()) };
+  const whole = first.healthy ? first : await poll(RESYNC_GRACE_MS, () => look(({ healthy }) => healthy));
   return { serves: true, status: whole ?? (await ask()) };
 }
 
@@ -41,8 +41,20 @@ function allHeard({ nodes }: ClusterStatus, running: Pids): boolean {
   return [...running].every(([id, pid]) => heard.get(id) === pid || (pid === HIDDEN_PID && heard.has(id)));
 }
 
+/** Whether failed disks leave too few nodes to serve. A new cluster needs all of its nodes. */
+function isStuck({ nodes, routing: { tables } }: ClusterStatus): boolean {
+  const reports = nodes.flatMap(({ storage }) => storage ?? []);
+  const working = reports.filter(({ disks }) => disks.some(({ failure }) => failure === undefined)).length;
+  return working < reports.length && working < (tables[0] ? writeQuorum(tables[0].replicas) : reports.length);
+}
+
+/** How many of a chain's targets must serve for it to take writes. */
+export function writeQuorum(replicas: number): number {
+  return Math.min(2, replicas);
+}
+
 function takesWrites({ routing: { chains, nodes } }: ClusterStatus): boolean {
   const hasMeta = nodes.some(({ role, state }) => role === "meta" && state === "up");
-  const writable = chains.every((chain) => servingCount(chain) >= Math.min(2, chain.targets.length));
+  const writable = chains.every((chain) => servingCount(chain) >= writeQuorum(chain.targets.length));
   return hasMeta && chains.length > 0 && writable;
 }

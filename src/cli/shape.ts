@@ -1,10 +1,10 @@
 /** From the flags of `catena up` to a plan, and whether they agree with one that exists. */
 import { randomBytes } from "node:crypto";
-import { existsSync, readdirSync, realpathSync, statSync } from "node:fs";
-import { basename, dirname, join, relative, resolve } from "node:path";
+import { relative, resolve } from "node:path";
 import { isDeepStrictEqual } from "node:util";
 import { Fault, must } from "../core/errors.ts";
 import { formatBytes, plural } from "../dashboard/report.ts";
+import { canonical, contents, deviceOf, isWithin } from "./places.ts";
 import { type DiskPlan, PLAN_FORMAT, type Plan, type ServicePlan, type ServiceRole, withRole } from "./plan.ts";
 import { choosePorts } from "./ports.ts";
 import { MIN_DISK_SIZE } from "./values.ts";
@@ -21,24 +21,6 @@ export interface Shape {
   readonly metas?: number;
   readonly listen?: string;
   readonly disk?: readonly DiskPlan[];
-}
-
-/** Absolute and free of symbolic links, as far as it exists. */
-export function canonical(path: string): string {
-  const absolute = resolve(path);
-  return existsSync(absolute) ? realpathSync(absolute) : join(canonical(dirname(absolute)), basename(absolute));
-}
-
-/** Whether `inner` is `outer` or lies beneath it. Both are absolute. */
-export function isWithin(inner: string, outer: string): boolean {
-  return `${inner}/`.startsWith(outer === "/" ? outer : `${outer}/`);
-}
-
-/** What a directory holds, bar what a new file system starts with. */
-export function contents(dir: string): string[] {
-  if (!existsSync(dir)) return [];
-  if (!statSync(dir).isDirectory()) throw new Fault("NotDirectory", `${dir} is not a directory; name one that is`);
-  return readdirSync(dir).filter((name) => name !== "lost+found");
 }
 
 /** Changes nothing, so a refusal leaves nothing behind. */
@@ -130,9 +112,8 @@ export function checkAgreement(dir: string, plan: Plan, shape: Shape): void {
 
 /** Whether the replicas of some chain may lie on one device. */
 export function replicasShareDevice(dir: string, plan: Plan): boolean {
-  const devices = withRole(plan, "storage").flatMap(({ disks }) => {
-    const paths = disks.map((disk) => resolve(dir, disk.path)).filter(existsSync);
-    return [...new Set(paths.map((path) => statSync(path).dev))];
-  });
+  const devices = withRole(plan, "storage").flatMap(({ disks }) => [
+    ...new Set(disks.map(({ path }) => deviceOf(resolve(dir, path)))),
+  ]);
   return plan.replicas > 1 && new Set(devices).size < devices.length;
 }

@@ -161,6 +161,14 @@ test("a stopped cluster refuses newer formats, lost metadata and taken ports, an
     writeFileSync(path, text);
   }
 
+  const formatPath = join(box.dir, "storage-1/format");
+  const format = readFileSync(formatPath);
+  const newer = Buffer.from(format);
+  newer.writeUInt32LE(99, format.indexOf("\n") + 1);
+  writeFileSync(formatPath, newer);
+  await expectNoStart(/storage-1 did not start.*format 99.*upgrade/);
+  writeFileSync(formatPath, format);
+
   for (const name of ["meta", "plan.json"]) {
     renameSync(join(box.dir, name), box.path("aside"));
     await expectNoStart(/restore/);

@@ -87,14 +87,15 @@ test("a stopped cluster can be moved, and outlives the loss of its cluster.toml"
   expect(existsSync(box.dir)).toBe(false);
 });
 
-test("a node that cannot start is named, and the rest serve", async () => {
+test("a disk that cannot be opened is named, and the rest serve", async () => {
   const box = sandbox();
   await box.up();
   await box.sh("echo hello >note && catena cp note catena:/ && catena down");
   rmSync(join(box.dir, "storage-3"), { recursive: true });
   writeFileSync(join(box.dir, "storage-3"), "");
-  const { stdout, stderr } = await box.attempt(["up", "--detach"]);
-  expect(stdout + stderr).toMatch(/storage-3/);
+  expectRefusal(await box.attempt(["up", "--detach"]), /storage-3 has a failed disk/);
+  const disks = await fieldById(box, "disks");
+  expect(disks["storage-3"][0].failure).toMatch(/storage-3/);
   expect(await box.sh("catena cp note catena:/again && catena cat catena:/note")).toBe("hello\n");
 });
 

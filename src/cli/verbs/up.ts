@@ -3,9 +3,10 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { Fault } from "../../core/errors.ts";
 import { describeStatus, plural } from "../../dashboard/report.ts";
 import type { ClusterFile } from "../../files/cluster-file.ts";
+import type { ClusterStatus } from "../../protocol/manager.ts";
 import { ClusterDir, type DirFlags } from "../cluster-dir.ts";
 import { onStopSignal } from "../job.ts";
-import { type Plan, type ServicePlan, withRole } from "../plan.ts";
+import { type Plan, type ServicePlan, type ServiceRole, withRole } from "../plan.ts";
 import { isRunning, startServices, stopServices, takeDown } from "../services.ts";
 import { checkAgreement, makePlan, replicasShareDevice, type Shape } from "../shape.ts";
 import { complain, explain, isErrno, quoted, say, warn } from "../terminal.ts";
@@ -77,15 +78,17 @@ async function bringUp(dir: ClusterDir, plan: Plan, mountPoint: string | undefin
 
 async function start(dir: ClusterDir, plan: Plan, cluster: ClusterFile, stopped: ServicePlan[]): Promise<void> {
   // The client is loaded while the services start.
-  const [faults, { awaitServing }] = await Promise.all([
+  const [faults, { awaitServing, writeQuorum }] = await Promise.all([
     startServices(dir, plan, cluster, stopped),
     import("../readiness.ts"),
   ]);
-  const [firstFault] = faults;
-  if (firstFault !== undefined && !mayServe(dir, plan)) throw firstFault;
+  const count = (role: ServiceRole) => withRole(plan, role).filter((service) => isRunning(dir, service)).length;
+  const mayServe = count("manager") > 0 && count("meta") > 0 && count("storage") >= writeQuorum(plan.replicas);
+  if (faults.length > 0 && !mayServe) throw faults[0];
   const { serves, status } = await awaitServing(cluster, () => runningPids(dir, plan));
   const { verdict } = describeStatus(status);
-  if (!serves) throw firstFault ?? new Fault("Unavailable", `the cluster does not serve (${verdict}); see ${dir.logs}`);
+  faults.push(...diskFaults(status));
+  if (!serves) throw faults[0] ?? new Fault("Unavailable", `the cluster does not serve (${verdict}); see ${dir.logs}`);
   for (const fault of faults) complain(fault);
 
   const shape = `${plural(withRole(plan, "storage").length, "storage node")}, ${plural(plan.replicas, "replica")}`;
@@ -98,9 +101,12 @@ async function start(dir: ClusterDir, plan: Plan, cluster: ClusterFile, stopped:
   if (!dir.isDefault) say(`For other commands: export CATENA_CLUSTER=${quoted(dir.clusterFile)}`);
 }
 
-function mayServe(dir: ClusterDir, plan: Plan): boolean {
-  const count = (role: ServicePlan["role"]) => withRole(plan, role).filter((each) => isRunning(dir, each)).length;
-  return count("manager") > 0 && count("meta") > 0 && count("storage") >= Math.min(2, plan.replicas);
+function diskFaults({ nodes }: ClusterStatus): Fault[] {
+  return nodes.flatMap(({ info, storage }) =>
+    (storage?.disks ?? []).flatMap(({ failure }) =>
+      failure === undefined ? [] : [new Fault("DiskFailed", `${info.id} has a failed disk: ${failure}`)],
+    ),
+  );
 }
 
 function runningPids(dir: ClusterDir, plan: Plan): Map<string, number> {
