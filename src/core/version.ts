@@ -13,6 +13,11 @@ export function makeVersion(chainVersion: number, restarts: number, counter: num
   return ordered32(chainVersion) + ordered32(restarts) + ordered64(counter);
 }
 
+export function earlier(a: Version, b: Version): Version {
+  if (a < b) return a;
+  return b;
+}
+
 export function formatVersion(version: Version): string {
   if (version === NO_VERSION) return "none";
   return `${readOrdered(version, 0, 4)}.${readOrdered(version, 4, 4)}.${readOrdered(version, 8, 8)}`;

@@ -44,7 +44,7 @@ export async function startManager(host: Host, options: ManagerOptions): Promise
       await presence.close();
       link.close();
       await manager.close();
-      server.close();
+      await server.close();
     },
   };
 }

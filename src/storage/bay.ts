@@ -12,6 +12,12 @@ import { Mender } from "./mender.ts";
 import { Replica } from "./replica.ts";
 import { Scrubber } from "./scrubber.ts";
 
+interface OpenDisk {
+  readonly disk: Disk;
+  /** In the disk's `index` directory. */
+  readonly index: IndexStore;
+}
+
 export interface DiskOptions {
   readonly path: string;
   /** The same for all disks that draw on the same free space, on any node. */
@@ -19,8 +25,7 @@ export interface DiskOptions {
   /** The most that it may hold. Otherwise it may fill the device. */
   readonly capacity?: number;
   /** The service closes what it opens. It opens a failed disk again, to see whether it has been replaced. */
-  openDisk(): Promise<Disk>;
-  openIndex(): IndexStore;
+  open(): Promise<OpenDisk>;
 }
 
 export interface BayOptions extends DiskOptions {
@@ -60,7 +65,7 @@ export class Bay {
   /** A broken disk is reported as failed. A mistake, such as another node's disk, is thrown. */
   async open(): Promise<void> {
     try {
-      await this.#mount(await this.#options.openDisk());
+      await this.#mount(await this.#options.open());
     } catch (error) {
       const fault = expectFault(error);
       if (!["DiskFailed", "Corrupt", "NoSpace"].includes(fault.code)) throw fault;
@@ -103,9 +108,9 @@ export class Bay {
     await this.#unmount();
   }
 
-  async #mount(disk: Disk): Promise<void> {
+  async #mount({ disk, index }: OpenDisk): Promise<void> {
     const { host, id: node, routing } = this.#node;
-    const { cluster, place, capacity, sizes, openIndex } = this.#options;
+    const { cluster, place, capacity, sizes } = this.#options;
     const events: EngineEvents = {
       onDamage: (chain, key) => {
         const replica = this.replicas.get(chain);
@@ -114,7 +119,7 @@ export class Bay {
       onFailure: (fault) => this.#fail(fault),
     };
     const options = { owner: { cluster, node, disk: place }, capacity, sizes };
-    this.#engine = await openEngine(host, disk, openIndex(), options, events);
+    this.#engine = await openEngine(host, disk, index, options, events);
     this.#failure = undefined;
     if (this.#closed) return;
     this.#scrubber = new Scrubber(this.#node, this.replicas);
@@ -145,10 +150,10 @@ export class Bay {
     if (this.#closed) return;
     const { host, limits } = this.#node;
     const check = async (): Promise<void> => {
-      const disk = await this.#options.openDisk();
-      const blank = await disk.list().then(isBlank, () => false);
-      if (!blank) return disk.close();
-      await this.#mount(disk);
+      const found = await this.#options.open();
+      const blank = await found.disk.list().then(isBlank, () => false);
+      if (!blank) return found.index.close().finally(() => found.disk.close());
+      await this.#mount(found);
       host.metrics.count("disk_replaced");
       host.log.info({ disk: this.#options.path }, "a blank disk has replaced the failed one");
     };

@@ -1,5 +1,6 @@
 import { serving, writers } from "../chain/routing-view.ts";
 import { Fault, must } from "../core/errors.ts";
+import { earlier } from "../core/version.ts";
 import type { UpdateReply, UpdateRequest } from "../protocol/chunks.ts";
 import { type Probed, probe } from "../protocol/replication.ts";
 import type { Chain, Target } from "../protocol/routing.ts";
@@ -79,8 +80,7 @@ export class Post {
     this.upstream?.advance();
     if (this.#closed) return;
     const { durable } = log;
-    const confirmed = this.upstream?.confirmed ?? durable;
-    const ready = confirmed < durable ? confirmed : durable;
+    const ready = earlier(durable, this.upstream?.confirmed ?? durable);
     if (this.downstream !== undefined) {
       this.downstream.advance(ready);
       return;

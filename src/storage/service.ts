@@ -71,10 +71,10 @@ export async function startStorage(host: Host, options: StorageOptions): Promise
     stopFollowing();
     aging.cancel();
     neighbours.close();
-    server.close();
+    const deaf = server.close();
     const farewell = presence?.close();
     for (const peers of [node.replication, node.control, node.copying]) peers.close();
-    await Promise.all([farewell, ...bays.map((bay) => bay.close())]);
+    await Promise.all([deaf, farewell, ...bays.map((bay) => bay.close())]);
     link.close();
   };
 
