@@ -242,14 +242,12 @@ export class FileClient {
     }
   }
 
-  /** The sum of `contentVersion` and `writers` rises with each open for writing, and stays when that one ends. */
-  #stamp(
-    file: OpenFile,
-    { id, file: { contentVersion, writers } }: FileInode,
-    added: number,
-  ): ContentStamp | undefined {
+  /** The sum rises by one with each open for writing, stays when that ends, and rises with any cut or truncate. */
+  #stamp(file: OpenFile, inode: FileInode, added: number): ContentStamp | undefined {
+    const { generation, contentVersion, writers } = inode.file;
     const open = added + (file.writer?.state === "open" ? 1 : 0);
-    if (writers > open && writers > open + this.#context.session.finishedWriters(id)) return undefined;
-    return { before: contentVersion + writers - added, after: contentVersion + writers };
+    if (writers > open && writers > open + this.#context.session.finishedWriters(inode.id)) return undefined;
+    const sum = generation + contentVersion + writers;
+    return { before: sum - added, after: sum };
   }
 }

@@ -58,8 +58,8 @@ export class Handle {
   }
 
   async truncate(length: number): Promise<Inode> {
-    this.#writer().check();
-    return this.#file.truncate(length);
+    await this.#writer().truncate(length);
+    return this.inode;
   }
 
   /** `fsync`: this client's writes to the file, and the length, are durable. Overwrites need no metadata service. */

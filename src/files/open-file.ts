@@ -5,7 +5,7 @@ import { retry } from "../core/retry.ts";
 import { chunkKey } from "../placement/stripe.ts";
 import * as meta from "../protocol/meta.ts";
 import type { FileContext } from "./context.ts";
-import { catchUpInode, checkLength, expectFile, type FileInode, Stripe } from "./file-state.ts";
+import { catchUpInode, expectFile, type FileInode, Stripe } from "./file-state.ts";
 import { SharedRuns } from "./turns.ts";
 import { Writer } from "./writer.ts";
 
@@ -91,7 +91,6 @@ export class OpenFile {
   }
 
   async truncate(length: number): Promise<FileInode> {
-    if (this.committed) checkLength(this.committed.file.layout, length);
     await this.awaitWriter();
     if (this.#writer?.state === "open") await this.#writer.truncate(length);
     else

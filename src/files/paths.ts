@@ -65,6 +65,7 @@ export class Paths {
     return walkAgainIfStale(async (first) => {
       const known = first && name !== "." && name !== ".." ? this.#directories.get(directoryPath) : undefined;
       if (known) return createIn(known, name);
+      this.#directories.delete(directoryPath);
       let resolved = await this.#resolve(path, false);
       if (resolved.inode === undefined) this.#remember(directoryPath, resolved);
       else if (options.exclusive) throw exists();

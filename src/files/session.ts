@@ -22,6 +22,8 @@ export class Session {
   readonly #host: Host;
   readonly #meta: MetaClient;
   readonly #releasing = new SharedRuns(() => this.#sendReleases());
+  /** What the handles that are being abandoned still wait for. */
+  readonly #lastCommits = new Set<Promise<void>>();
   #unsent: Release[] = [];
   #lastHandle = 0;
   #handleCount = 0;
@@ -60,9 +62,12 @@ export class Session {
   }
 
   /** Ends a write handle whose updates may still be on their way, so that the service fences them out. */
-  abandon(handle: number): Promise<void> {
+  async abandon(handle: number, lastCommit: Promise<void>): Promise<void> {
+    this.#lastCommits.add(lastCommit);
+    await lastCommit;
+    this.#lastCommits.delete(lastCommit);
     this.#unsent.push({ handle, abandoned: true });
-    return this.#releasing.run();
+    await this.#releasing.run();
   }
 
   /** How many of this file's writers are handles that this client has finished with, and surely not yet released. */
@@ -74,13 +79,14 @@ export class Session {
     this.#closed = true;
     this.#renewal?.cancel();
     this.#releaseTimer?.cancel();
-    await new Promise<void>((resolve) => {
-      const deadline = this.#host.clock.after(GOODBYE_MS, resolve);
-      void this.#releasing.run().then(() => {
-        deadline.cancel();
-        resolve();
-      });
-    });
+    let deadline: Timer | undefined;
+    await Promise.race([
+      Promise.all(this.#lastCommits).then(() => this.#releasing.run()),
+      new Promise<void>((resolve) => {
+        deadline = this.#host.clock.after(GOODBYE_MS, resolve);
+      }),
+    ]);
+    deadline?.cancel();
   }
 
   async #renew(): Promise<void> {

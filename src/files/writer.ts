@@ -124,6 +124,7 @@ export class Writer {
 
   truncate(length: number): Promise<void> {
     return this.#turns.take(async () => {
+      checkLength(this.#inode.file.layout, length);
       await this.pending.drain();
       this.check();
       if (this.#owesCommit()) await this.#commits.run();
@@ -246,15 +247,13 @@ export class Writer {
     this.state = "failed";
     this.#failure = new Fault(cause.code, `writes since the last sync may be lost: ${cause.message}`);
     this.pending.stop();
-    void this.#abandon();
+    void this.#context.session.abandon(this.#handle, this.#salvage()).then(() => this.#end());
   }
 
-  /** Keeps what was durable before the loss, and has the service shut out whatever is still on its way. */
-  async #abandon(): Promise<void> {
+  /** Keeps what was durable before the loss. */
+  async #salvage(): Promise<void> {
     await this.pending.drain();
     if (this.#unreported.size > 0) await this.#commits.run().catch(expectFault);
-    await this.#context.session.abandon(this.#handle);
-    this.#end();
   }
 
   #end(): void {
