@@ -14,7 +14,7 @@ const CONFIG = {
 };
 const TEXT = formatClusterFile(CONFIG);
 
-let dir;
+let dir: string;
 beforeEach(() => {
   dir = mkdtempSync(join(tmpdir(), "catena-cluster-file-"));
   vi.stubEnv("CATENA_CLUSTER", "");
