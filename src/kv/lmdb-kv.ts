@@ -1,68 +1,85 @@
-/** The embedded engine. Any number of processes on one machine may open the same directory. */
+/**
+ * The embedded engine. Any number of processes on one machine may open the same directory. Commits go to a log, and
+ * each ended epoch of it is folded into LMDB. A snapshot is one of LMDB's with the later epochs on top.
+ */
 import { mkdir, open as openFile } from "node:fs/promises";
 import { constants } from "node:os";
 import { dirname } from "node:path";
 import { open, type Transaction as ReadTransaction, type RootDatabase } from "lmdb";
-import { type ByteString, fromByteString, toByteString } from "../core/bytes.ts";
-import { Fault } from "../core/errors.ts";
+import { type ByteString, fromByteString, MiB, toByteString } from "../core/bytes.ts";
+import { expectFault, Fault, isFault } from "../core/errors.ts";
+import { decode, encode, u53 } from "../core/layout.ts";
+import { CommitLog } from "./commit-log.ts";
 import { type Attempt, END_OF_KEYS, type Kv, type Pair } from "./kv.ts";
-import { conflict, OptimisticAttempt, type Proposal, type Snapshot, type WritableView } from "./optimistic.ts";
+import { conflict, OptimisticAttempt, type Proposal, type Snapshot } from "./optimistic.ts";
+import { changesIn, Overlay, type View } from "./overlay.ts";
 
 const FORMAT_KEY = fromByteString(`${END_OF_KEYS}format`);
 const FORMAT = "catena-kv 1";
+/** A u53: how many epochs of the log LMDB holds. */
+const FOLDED_KEY = fromByteString(`${END_OF_KEYS}folded`);
 /** Address space only: the file grows as it fills, and a larger one is mapped again. */
 const MAP_BYTES = 2 ** 34;
 const MAX_READERS = 1024;
-/** Bounds how long one group holds the loop. */
+/** These bound how long one group of commits holds the loop. */
 const MAX_GROUP = 256;
+const MAX_GROUP_BYTES = MiB;
 const MAX_WAITING = 16_384;
-/** A killed process's snapshot keeps pages from being reused until someone looks for it. */
-const GROUPS_PER_READER_CHECK = 256;
+/** A try fails only by meeting a writer at the wrong instant, so this many in a row mean damage. */
+const SNAPSHOT_TRIES = 100;
 
 type Database = RootDatabase<Buffer, Buffer>;
 
 export async function openLmdbKv(dir: string): Promise<Kv> {
-  const database = await openDatabase(dir);
-  if (database.getKeysCount({ limit: 1 }) === 0) {
-    await database.ifNoExists(FORMAT_KEY, () => database.put(FORMAT_KEY, Buffer.from(FORMAT)));
-    for (const path of [dir, dirname(dir)]) await flushDirectory(path);
-  }
-  const format = database.get(FORMAT_KEY)?.toString();
-  if (format !== FORMAT) {
-    await database.close();
-    throw new Fault(
-      "WrongFormat",
-      format === undefined
-        ? `${dir} holds a database that is not Catena's; choose another directory`
-        : `${dir} has the format "${format}" and this Catena reads "${FORMAT}"; upgrade Catena`,
-    );
-  }
-  return new LmdbKv(database);
-}
-
-async function openDatabase(dir: string): Promise<Database> {
+  let database: Database | undefined;
+  let log: CommitLog | undefined;
   try {
     await mkdir(dir, { recursive: true, mode: 0o700 });
-    return open<Buffer, Buffer>({
+    database = open<Buffer, Buffer>({
       path: dir,
       noSubdir: false,
       encoding: "binary",
       keyEncoding: "binary",
       mapSize: MAP_BYTES,
       maxReaders: MAX_READERS,
-      // With it, a commit is visible and resolves before its flush.
+      // With it, a fold would be visible before its flush, and its part of the log reused too soon.
       overlappingSync: false,
-      // Groups are formed here, and a lone commit should not wait for the next turn of the loop.
       eventTurnBatching: false,
     });
+    const empty = database.getKeysCount({ limit: 1 }) === 0;
+    if (!empty) checkFormat(dir, database.get(FORMAT_KEY)?.toString());
+    log = await CommitLog.open(dir, empty);
+    await prepare(dir, database, log, empty);
+    return new LmdbKv(dir, database, log);
   } catch (error) {
+    await Promise.all([database?.close(), log?.close()]);
+    if (isFault(error)) throw error;
     throw new Fault("DiskFailed", `cannot open the key-value store in ${dir}: ${(error as Error).message}`);
   }
 }
 
-async function flushDirectory(path: string): Promise<void> {
-  const directory = await openFile(path, "r");
-  await directory.sync().finally(() => directory.close());
+function checkFormat(dir: string, format: string | undefined): void {
+  if (format === FORMAT) return;
+  throw new Fault(
+    "WrongFormat",
+    format === undefined
+      ? `${dir} holds a database that is not Catena's; choose another directory`
+      : `${dir} has the format "${format}" and this Catena reads "${FORMAT}"; upgrade Catena`,
+  );
+}
+
+function prepare(dir: string, database: Database, log: CommitLog, empty: boolean): Promise<void> {
+  return log.locked(async () => {
+    // A fold needs no lock, but no file of the log is reused without it.
+    database.resetReadTxn();
+    if (!(await log.recover(foldedEpochs(database)))) throw damaged(dir);
+    if (!empty) return;
+    for (const path of [dir, dirname(dir)]) {
+      const directory = await openFile(path, "r");
+      await directory.sync().finally(() => directory.close());
+    }
+    await database.put(FORMAT_KEY, Buffer.from(FORMAT));
+  });
 }
 
 interface Waiting {
@@ -72,31 +89,47 @@ interface Waiting {
 }
 
 class LmdbKv implements Kv {
+  readonly #dir: string;
   readonly #database: Database;
-  readonly #newest: LmdbView;
+  readonly #log: CommitLog;
   readonly #waiting: Waiting[] = [];
-  /** Present while groups are being written. */
   #writing: Promise<void> | undefined;
-  #groups = 0;
+  /** Resolves with its failure, if any. */
+  #folding: Promise<Fault | undefined> | undefined;
   #closed = false;
 
-  constructor(database: Database) {
+  constructor(dir: string, database: Database, log: CommitLog) {
+    this.#dir = dir;
     this.#database = database;
-    this.#newest = new LmdbView(database, undefined);
+    this.#log = log;
   }
 
   begin(): Attempt {
     if (this.#closed) throw closed();
-    // The library would keep its snapshot until a timer fires, and so miss other processes' commits.
-    this.#database.resetReadTxn();
-    return new OptimisticAttempt(new LmdbView(this.#database, this.#database.useReadTransaction()), this.#submit);
+    return new OptimisticAttempt(this.#snapshot(), this.#submit);
   }
 
   async close(): Promise<void> {
     if (this.#closed) return;
     this.#closed = true;
     await this.#writing;
-    await this.#database.close();
+    await this.#folding;
+    await Promise.all([this.#database.close(), this.#log.close()]);
+  }
+
+  #snapshot(): Snapshot {
+    const database = this.#database;
+    for (let tries = 0; tries < SNAPSHOT_TRIES; tries++) {
+      const transaction = database.useReadTransaction();
+      if (this.#log.catchUp(foldedEpochs(database, transaction))) {
+        let view: View = new LmdbView(database, transaction);
+        for (const { tree } of this.#log.ended) view = new Overlay(view, tree);
+        return { view: new Overlay(view, this.#log.tree), release: () => transaction.done() };
+      }
+      transaction.done();
+      database.resetReadTxn();
+    }
+    throw damaged(this.#dir);
   }
 
   readonly #submit = (proposal: Proposal): Promise<void> =>
@@ -108,36 +141,92 @@ class LmdbKv implements Kv {
     });
 
   async #writeGroups(): Promise<void> {
+    // Transactions that began together end within a few promises of each other, and can share the first flush.
+    await new Promise((resolve) => process.nextTick(resolve));
     while (this.#waiting.length > 0) {
-      if (++this.#groups % GROUPS_PER_READER_CHECK === 0) this.#database.readerCheck();
-      await this.#writeGroup();
+      const group = this.#takeGroup();
+      try {
+        const winners = await this.#log.locked(() => this.#commit(group));
+        // Losers hear only now, so that their next snapshot has the winners in it.
+        for (const each of group) winners.has(each) ? each.resolve() : each.reject(conflict());
+      } catch (error) {
+        for (const each of group) each.reject(expectFault(error));
+      }
     }
     this.#writing = undefined;
   }
 
-  /** The library's thread takes the write lock, calls back on the loop, and then flushes without it. */
-  async #writeGroup(): Promise<void> {
-    let group: Waiting[] | undefined;
+  #takeGroup(): Waiting[] {
+    let count = 0;
+    let bytes = 0;
+    for (const { proposal } of this.#waiting) {
+      bytes += proposal.bytes;
+      if (++count === MAX_GROUP || bytes >= MAX_GROUP_BYTES) break;
+    }
+    return this.#waiting.splice(0, count);
+  }
+
+  async #commit(group: readonly Waiting[]): Promise<Set<Waiting>> {
+    const log = this.#log;
+    let snapshot = this.#snapshot();
+    while (log.ended.length > 1) {
+      snapshot.release();
+      const failure = await this.#fold();
+      if (failure !== undefined) throw failure;
+      snapshot = this.#snapshot();
+    }
+    const draft = new Overlay(snapshot.view);
+    const winners = new Set(group.filter(({ proposal }) => proposal.applyTo(draft)));
+    snapshot.release();
+    if (log.ended.length > 0) void this.#fold();
+    if (draft.tree === undefined) return winners;
+    await log.append(draft.tree).catch((error: NodeJS.ErrnoException) => {
+      throw writeFault(error.code === "ENOSPC", error);
+    });
+    return winners;
+  }
+
+  #fold(): Promise<Fault | undefined> {
+    this.#folding ??= this.#foldEnded().finally(() => {
+      this.#database.resetReadTxn();
+      this.#folding = undefined;
+    });
+    return this.#folding;
+  }
+
+  /** The library's thread takes LMDB's write lock, calls back on the loop, and then flushes without it. */
+  async #foldEnded(): Promise<Fault | undefined> {
+    const database = this.#database;
+    const { ended } = this.#log;
+    // A killed process's snapshot keeps pages from being reused until someone looks for it.
+    database.readerCheck();
     try {
-      const winners = await this.#database.transaction(() => {
-        group = this.#waiting.splice(0, MAX_GROUP);
-        return new Set(group.filter(({ proposal }) => proposal.applyTo(this.#newest)));
+      await database.transaction(() => {
+        for (const { epoch, tree } of ended) {
+          if (epoch !== foldedEpochs(database)) continue;
+          for (const { key, value } of changesIn(tree, "", END_OF_KEYS)) {
+            if (value === undefined) database.removeSync(fromByteString(key));
+            else database.putSync(fromByteString(key), value);
+          }
+          database.putSync(FOLDED_KEY, encode(u53, epoch + 1));
+        }
       });
-      // Losers hear only now, so that their next snapshot has the winners in it.
-      for (const each of group ?? []) winners.has(each) ? each.resolve() : each.reject(conflict());
+      return undefined;
     } catch (error) {
-      const fault = await commitFault(error);
-      for (const each of group ?? this.#waiting.splice(0)) each.reject(fault);
+      // The library gives the cause of a failed commit as a promise that rejects. Any other error is a bug.
+      const { commitError } = error as { commitError?: Promise<never> };
+      if (commitError === undefined) throw error;
+      const cause = await commitError.catch((reason: Error & { code?: number }) => reason);
+      return writeFault(cause.code === constants.errno.ENOSPC, cause);
     }
   }
 }
 
-/** Reads in a snapshot, or without one in the write transaction under way. */
-class LmdbView implements Snapshot, WritableView {
+class LmdbView implements View {
   readonly #database: Database;
-  readonly #options: { readonly transaction: ReadTransaction | undefined };
+  readonly #options: { readonly transaction: ReadTransaction };
 
-  constructor(database: Database, transaction: ReadTransaction | undefined) {
+  constructor(database: Database, transaction: ReadTransaction) {
     this.#database = database;
     this.#options = { transaction };
   }
@@ -146,33 +235,26 @@ class LmdbView implements Snapshot, WritableView {
     return this.#database.get(fromByteString(key), this.#options);
   }
 
-  range(start: ByteString, end: ByteString, limit: number): Pair[] {
+  *scan(start: ByteString, end: ByteString): Generator<Pair> {
     // LMDB has no empty key, not even to seek to.
-    const span = { start: fromByteString(start || "\0"), end: fromByteString(end), limit, ...this.#options };
-    return Array.from(this.#database.getRange(span), ({ key, value }) => ({ key: toByteString(key), value }));
-  }
-
-  put(key: ByteString, value: Buffer): void {
-    this.#database.putSync(fromByteString(key), value);
-  }
-
-  remove(key: ByteString): void {
-    this.#database.removeSync(fromByteString(key));
-  }
-
-  release(): void {
-    this.#options.transaction?.done();
+    const span = { start: fromByteString(start || "\0"), end: fromByteString(end), ...this.#options };
+    for (const { key, value } of this.#database.getRange(span)) yield { key: toByteString(key), value };
   }
 }
 
-/** The library gives the cause of a failed commit as a promise that rejects. Any other error is a bug. */
-async function commitFault(error: unknown): Promise<Fault> {
-  const { commitError } = error as { commitError?: Promise<never> };
-  if (commitError === undefined) throw error;
-  const cause = await commitError.catch((reason: Error & { code?: number }) => reason);
-  return cause.code === constants.errno.ENOSPC
-    ? new Fault("NoSpace", "the disk that holds the metadata is full; free some space on it")
+function foldedEpochs(database: Database, transaction?: ReadTransaction): number {
+  const value = database.get(FOLDED_KEY, { transaction });
+  return value === undefined ? 0 : decode(u53, value);
+}
+
+function writeFault(full: boolean, cause: Error): Fault {
+  return full
+    ? new Fault("NoSpace", "the disk that holds the key-value store is full; free some space on it")
     : new Fault("CommitUnknown", `the key-value store could not commit: ${cause.message}`);
+}
+
+function damaged(dir: string): Fault {
+  return new Fault("Corrupt", `the log in ${dir} has lost flushed commits; restore the directory from a copy`);
 }
 
 function closed(): Fault {

@@ -16,20 +16,11 @@ import {
   type Reads,
   readCounter,
 } from "./kv.ts";
+import { firstPairs, type Overlay, type View } from "./overlay.ts";
 
-export interface View {
-  get(key: ByteString): Buffer | undefined;
-  range(start: ByteString, end: ByteString, limit: number): Pair[];
-}
-
-export interface Snapshot extends View {
+export interface Snapshot {
+  readonly view: View;
   release(): void;
-}
-
-/** The newest state, for whoever holds the store's write lock. */
-export interface WritableView extends View {
-  put(key: ByteString, value: Buffer): void;
-  remove(key: ByteString): void;
 }
 
 interface Span {
@@ -47,16 +38,17 @@ export class Proposal {
   /** These are cleared first, and `writes` go on top. */
   readonly cleared: Span[] = [];
   readonly writes = new Map<ByteString, Write>();
+  /** Of the keys and values written. */
+  bytes = 0;
 
   /** Applies the writes if every read still stands. Returns whether it did. */
-  applyTo(store: WritableView): boolean {
+  applyTo(store: Overlay): boolean {
     if (!this.#stands(store)) return false;
     for (const { start, end } of this.cleared) {
-      for (const { key } of store.range(start, end, Infinity)) store.remove(key);
+      for (const { key } of firstPairs(store, start, end, Infinity)) store.change(key, undefined);
     }
     for (const [key, write] of this.writes) {
-      if (write === undefined) store.remove(key);
-      else store.put(key, typeof write === "number" ? added(store.get(key), write) : write);
+      store.change(key, typeof write === "number" ? added(store.get(key), write) : write);
     }
     return true;
   }
@@ -64,7 +56,7 @@ export class Proposal {
   #stands(store: View): boolean {
     for (const [key, value] of this.keysRead) if (!sameValue(store.get(key), value)) return false;
     return this.rangesRead.every(({ start, end, pairs }) => {
-      const now = store.range(start, end, pairs.length + 1);
+      const now = firstPairs(store, start, end, pairs.length + 1);
       return (
         now.length === pairs.length &&
         pairs.every(({ key, value }, i) => key === now[i]?.key && sameValue(value, now[i]?.value))
@@ -74,15 +66,14 @@ export class Proposal {
 }
 
 export class OptimisticAttempt implements Attempt {
-  readonly #view: Snapshot;
+  readonly #base: Snapshot;
   readonly #submit: (proposal: Proposal) => Promise<void>;
   readonly #proposal = new Proposal();
-  #bytesWritten = 0;
   #ended = false;
 
   /** `submit` is called only for a transaction that writes. */
-  constructor(view: Snapshot, submit: (proposal: Proposal) => Promise<void>) {
-    this.#view = view;
+  constructor(base: Snapshot, submit: (proposal: Proposal) => Promise<void>) {
+    this.#base = base;
     this.#submit = submit;
   }
 
@@ -129,13 +120,13 @@ export class OptimisticAttempt implements Attempt {
 
   async commit(): Promise<void> {
     this.abort();
-    if (this.#bytesWritten > 0) await this.#submit(this.#proposal);
+    if (this.#proposal.bytes > 0) await this.#submit(this.#proposal);
   }
 
   abort(): void {
     assert(!this.#ended, "a transaction ends once");
     this.#ended = true;
-    this.#view.release();
+    this.#base.release();
   }
 
   #get(key: ByteString, conflicts: boolean): Buffer | undefined {
@@ -145,7 +136,7 @@ export class OptimisticAttempt implements Attempt {
     if (write !== NOT_WRITTEN && typeof write !== "number") return write;
     let stored: Buffer | undefined;
     if (!this.#isCleared(key)) {
-      stored = this.#view.get(key);
+      stored = this.#base.view.get(key);
       if (conflicts) keysRead.set(key, stored);
     }
     return write === NOT_WRITTEN ? stored : added(stored, write);
@@ -156,11 +147,11 @@ export class OptimisticAttempt implements Attempt {
     let found: Pair[] = [];
     // The transaction's own clears can thin out a page, so it may take several.
     for (let from = start; from < end && found.length < limit; ) {
-      const pairs = this.#view.range(from, end, limit);
+      const pairs = firstPairs(this.#base.view, from, end, limit);
       const last = pairs[limit - 1];
       const to = last === undefined ? end : keyAfter(last.key);
       if (conflicts) this.#proposal.rangesRead.push({ start: from, end: to, pairs });
-      found = found.concat(this.#bytesWritten === 0 ? pairs : this.#withOwnWrites(pairs, from, to));
+      found = found.concat(this.#proposal.bytes === 0 ? pairs : this.#withOwnWrites(pairs, from, to));
       from = to;
     }
     return found.length > limit ? found.slice(0, limit) : found;
@@ -188,8 +179,8 @@ export class OptimisticAttempt implements Attempt {
   }
 
   #charge(bytes: number): void {
-    if (this.#bytesWritten + bytes > MAX_TRANSACTION_BYTES) throw tooLarge("transaction", MAX_TRANSACTION_BYTES);
-    this.#bytesWritten += bytes;
+    if (this.#proposal.bytes + bytes > MAX_TRANSACTION_BYTES) throw tooLarge("transaction", MAX_TRANSACTION_BYTES);
+    this.#proposal.bytes += bytes;
   }
 
   #checkKey(key: ByteString): void {

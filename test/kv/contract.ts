@@ -112,6 +112,8 @@ export function kvContract(open: () => Promise<Kv>): void {
     for (let round = 0; round < 200; round++) {
       const model = new Map(committed);
       const t = kv.begin();
+      // Pushes earlier writes out of whatever an engine keeps in memory.
+      t.set("padding", Buffer.alloc(MAX_VALUE_BYTES / 2));
       for (let step = 0; step < 12; step++) {
         const [a, b, n] = [key(), key(), random.below(6)];
         const within = [...model.keys()].filter((each) => a <= each && each < b).sort();

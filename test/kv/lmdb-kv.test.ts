@@ -7,6 +7,7 @@ import { open } from "lmdb";
 import { expect, onTestFinished, test } from "vitest";
 import { readCounter } from "../../src/kv/kv.ts";
 import { openLmdbKv } from "../../src/kv/lmdb-kv.ts";
+import { SeededRandom } from "../sim/random.ts";
 import { kvContract } from "./contract.ts";
 import { run, transfer } from "./workload.ts";
 
@@ -89,4 +90,64 @@ test("a file that is not a database is refused and left alone", async () => {
   writeFileSync(join(dir, "data.mdb"), garbage);
   await expect(openLmdbKv(dir)).rejects.toThrow(/cannot open the key-value store/);
   expect(readFileSync(join(dir, "data.mdb"), "utf8")).toBe(garbage);
+});
+
+test("a process that was idle while the log wrapped round catches up", async () => {
+  const dir = newDir();
+  const [idle, busy] = [await openStore(dir), await openStore(dir)];
+  await transfer(idle, 1, 1);
+  const early = idle.begin();
+  await transfer(busy, 2, 150);
+  expect(readCounter(await early.get("transfers"))).toBe(1);
+  early.abort();
+  await transfer(idle, 1, 1);
+  expect([await transfers(idle), await transfers(busy)]).toEqual([152, 152]);
+});
+
+test("no one sees a commit before it is flushed, and the loop turns meanwhile", async () => {
+  const kv = await openStore();
+  const attempt = kv.begin();
+  attempt.add("transfers", 1);
+  const commit = attempt.commit();
+  await new Promise((resolve) => process.nextTick(resolve));
+  expect(await transfers(kv)).toBe(0);
+  await commit;
+  expect(await transfers(kv)).toBe(1);
+});
+
+test("a power cut that loses the head and tears the last record loses no earlier commit", async () => {
+  const random = new SeededRandom(3);
+  const dir = newDir();
+  const logs = ["log.0", "log.1"].map((name) => join(dir, name));
+  let expected = 0;
+  for (let round = 0; round < 12; round++) {
+    const kv = await openLmdbKv(dir);
+    expect(await transfers(kv)).toBe(expected);
+    const staleHead = random.chance(0.5) ? readFileSync(join(dir, "head")) : "";
+    const count = random.below(40);
+    await transfer(kv, round, count);
+    expected += count;
+    const before = logs.map((path) => readFileSync(path));
+    await run(kv, (t) => t.add("transfers", 1_000_000));
+    await kv.close();
+    for (const [i, path] of logs.entries()) {
+      const after = readFileSync(path);
+      const written = [...after.keys()].filter((at) => after[at] !== before[i][at]);
+      const lost = random.pick(written);
+      if (lost !== undefined) writeFileSync(path, after.fill(before[i][lost], lost, lost + 1));
+    }
+    writeFileSync(join(dir, "head"), staleHead);
+  }
+});
+
+test.each([
+  ["damaged", (path) => writeFileSync(path, readFileSync(path).fill(7, 20, 30)), /lost flushed commits/],
+  ["missing", (path) => rmSync(path), /cannot open.*log\.0/],
+])("a %s log is refused, and not read as a shorter history", async (_, harm, message) => {
+  const dir = newDir();
+  const kv = await openLmdbKv(dir);
+  await transfer(kv, 1, 3);
+  await kv.close();
+  harm(join(dir, "log.0"));
+  await expect(openLmdbKv(dir)).rejects.toThrow(message);
 });

@@ -25,6 +25,8 @@ export function run<T>(kv: Kv, body: (transaction: Transaction) => Promise<T> | 
   return transact(host, kv, async (transaction) => body(transaction), 60_000);
 }
 
+const PADDING = Buffer.alloc(20_000);
+
 /** Moves amounts between accounts by reading and setting, and throws if they ever fail to sum to zero. */
 export async function transfer(kv: Kv, seed: number, count: number): Promise<void> {
   const random = new SeededRandom(seed);
@@ -38,6 +40,8 @@ export async function transfer(kv: Kv, seed: number, count: number): Promise<voi
         t.set(account, Buffer.from(String(Number((await t.get(account))?.toString() ?? 0) + amount)));
       }
       t.add("transfers", 1);
+      // Enough that an engine's log wraps round many times.
+      t.set(`padding${seed % 50}`, PADDING);
     });
   }
 }
