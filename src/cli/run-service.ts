@@ -31,8 +31,7 @@ const STARTS: Record<ServiceRole, Start> = {
       path,
       capacity,
       device: `${hostname()} ${deviceOf(path)}`,
-      openDisk: () => host.openDisk(path),
-      openIndex: () => openLmdbIndex(join(path, "index")),
+      open: async () => ({ disk: await host.openDisk(path), index: openLmdbIndex(join(path, "index")) }),
     }));
     return startStorage(host, { ...options, disks });
   },

@@ -1,7 +1,7 @@
 import { randomBytes } from "node:crypto";
 import { appendFileSync, writeFileSync } from "node:fs";
 import { expect, test } from "vitest";
-import { DRIVERS, needsFuse, REPOSITORY, sandbox, until } from "./harness.ts";
+import { DRIVERS, needsFuse, REPOSITORY, sandbox, until, untilPrinted } from "./harness.ts";
 
 const MiB = 2 ** 20;
 const SLOW = { timeoutMs: 240_000 };
@@ -63,7 +63,7 @@ for (const driver of DRIVERS) {
       await box.sh(`mv mnt/${round}/draft mnt/${round}/final`);
       synced.set(`${round}/final`, 9 * MiB);
       const writer = box.start(process.execPath, ["writer.cjs", `mnt/${round}/log`]);
-      await until("30 records are synced", () => writer.output.stdout.split("\n").length > 30);
+      await untilPrinted(writer, `\n${30 * recordSize}\n`);
       await box.kill();
       synced.set(`${round}/log`, Number((await writer.ended).stdout.trim().split("\n").at(-1)));
 

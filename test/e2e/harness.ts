@@ -68,6 +68,12 @@ export async function until(claim: string, holds: () => unknown, timeoutMs = TIM
   }
 }
 
+/** Waits for a process to print `text`, and fails at once if it ends first. */
+export async function untilPrinted({ child, output }: Running, text: string, timeoutMs?: number) {
+  await until(`"${text}" is printed`, () => output.stdout.includes(text) || child.stdout?.closed, timeoutMs);
+  expect(output.stdout, output.stderr).toContain(text);
+}
+
 /** What a user's mistake must get: a non-zero exit and one line, so no stack trace. */
 export function expectRefusal(outcome: Outcome, message: RegExp) {
   expect(outcome.stderr).toMatch(message);

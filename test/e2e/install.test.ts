@@ -2,7 +2,7 @@
 import { cpSync, existsSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, test } from "vitest";
-import { needsFuse, REPOSITORY, type Sandbox, sandbox, until } from "./harness.ts";
+import { needsFuse, REPOSITORY, type Sandbox, sandbox, untilPrinted } from "./harness.ts";
 
 const SOURCES = ["bin", "src", "docs", "package.json", "package-lock.json", "tsconfig.json", ".npmrc", ".gitignore"];
 const SLOW = { timeoutMs: 300_000 };
@@ -68,8 +68,7 @@ test("npm start mounts ./mnt in a fresh clone, and the README's commands work", 
   const [start, tour] = readmeBlocks("sh");
   expect(start).toMatch(/^npm start\b/);
   const server = box.start("npm", ["start"], { cwd, ...SLOW });
-  const serves = () => server.output.stdout.includes("Ctrl-C") || server.child.exitCode !== null;
-  await until("npm start serves", serves, SLOW.timeoutMs);
+  await untilPrinted(server, "Ctrl-C", SLOW.timeoutMs);
   expect(box.mounts(), server.output.stderr).toEqual([join(cwd, "mnt")]);
 
   expect(await box.sh(tour, { cwd, ...SLOW })).toMatch(/^hello$.*^Healthy/ms);

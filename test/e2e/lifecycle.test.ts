@@ -1,7 +1,7 @@
 import { existsSync, readFileSync, renameSync, rmSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, test } from "vitest";
-import { COMMAND, expectRefusal, isAlive, needsFuse, type Sandbox, sandbox, until } from "./harness.ts";
+import { COMMAND, expectRefusal, isAlive, needsFuse, type Sandbox, sandbox, until, untilPrinted } from "./harness.ts";
 
 const fieldById = async (box: Sandbox, field: string) =>
   Object.fromEntries((await box.status()).nodes.map((node) => [node.id, node[field]]));
@@ -107,7 +107,7 @@ test("down reports a busy mount and loses nothing, then takes all of this cluste
   await box.up("--nodes", "1", "--dir", "other", "--mount", "foreign");
   const script = "exec 3>one/open; echo before >&3; echo ready; until [ -e go ]; do sleep 0.05; done; echo after >&3";
   const writer = box.start("bash", ["-ec", script]);
-  await until("the file is open", () => writer.output.stdout !== "");
+  await untilPrinted(writer, "ready");
 
   expectRefusal(await box.attempt(["umount", "one"]), /in use|busy/);
   expectRefusal(await box.attempt(["down"]), /one.*(in use|busy)/);
@@ -146,11 +146,11 @@ test("in the foreground, Ctrl-C ends a mount, and up takes everything with it", 
   needsFuse(t);
   const box = sandbox();
   const up = box.start(process.execPath, [COMMAND, "up", "--mount", "one"]);
-  await until("up serves", () => up.output.stdout.includes("Ctrl-C"));
+  await untilPrinted(up, "Ctrl-C");
   await box.sh("echo hello >one/note && mkdir two");
 
   const mount = box.start(process.execPath, [COMMAND, "mount", "two"]);
-  await until("the mount serves", () => mount.output.stdout.includes("Ctrl-C"));
+  await untilPrinted(mount, "Ctrl-C");
   expect(await box.sh("cat two/note")).toBe("hello\n");
   mount.child.kill("SIGINT");
   expect((await mount.ended).code).toBe(0);
@@ -165,7 +165,7 @@ test("in the foreground, Ctrl-C ends a mount, and up takes everything with it", 
 test("down ends an up in the foreground, and signals nobody on the word of a file", async () => {
   const box = sandbox();
   const up = box.start(process.execPath, [COMMAND, "up", "--nodes", "1"]);
-  await until("up serves", () => up.output.stdout.includes("Ctrl-C"));
+  await untilPrinted(up, "Ctrl-C");
   await box.catena("down");
   expect((await up.ended).code).toBe(0);
 
