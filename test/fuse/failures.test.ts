@@ -1,7 +1,8 @@
+import { spawnSync } from "node:child_process";
 import { mkdirSync, symlinkSync, writeFileSync } from "node:fs";
 import { expect, test } from "vitest";
 import { checkMountPoint, listMounts, unmountPath } from "../../src/fuse/mount-point.ts";
-import { needsFuse, sandbox, until } from "../e2e/harness.ts";
+import { COMMAND, needs, needsFuse, needsRoot, sandbox, until } from "../e2e/harness.ts";
 
 async function mounted(context) {
   needsFuse(context);
@@ -67,6 +68,7 @@ import ctypes, errno, mmap, os, signal, time
 libc = ctypes.CDLL(None, use_errno=True)
 os.chdir("${path}")
 cached, direct = os.open("f", os.O_RDONLY), os.open("f", os.O_RDONLY | os.O_DIRECT)
+os.posix_fadvise(cached, 0, 0, os.POSIX_FADV_DONTNEED)
 if "${name}" == "exit": written = os.open("g", os.O_CREAT | os.O_WRONLY)
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1]); print("ready"); signal.sigwait([signal.SIGUSR1])
 signal.signal(signal.SIGALRM, lambda *_: None); print("waiting")
@@ -104,4 +106,25 @@ print(os.read(fd, 4096), os.read(fd, 4096))
 os.kill(${pidsOf("meta")[0]}, signal.SIGCONT)`;
   const outcome = await box.start("python3", ["-c", script], { timeoutMs: 30_000 }).ended;
   expect(outcome).toEqual({ code: 0, stdout: "b'new data' b''\n", stderr: "" });
+});
+
+test("an ordinary user mounts and unmounts through fusermount3", async (context) => {
+  needsFuse(context);
+  needsRoot(context);
+  const asUser = ["--reuid=65534", "--regid=65534", "--clear-groups"];
+  const runs = (...command) => spawnSync("setpriv", [...asUser, ...command]).status === 0;
+  needs(context, "fusermount3", runs("fusermount3", "-V"));
+  needs(context, "Node and a checkout that other users may read", runs(process.execPath, COMMAND, "--help"));
+  const box = sandbox();
+  const session = `
+    mkdir "m,nt"; catena up --detach --mount "m,nt" > /dev/null
+    echo data > m,nt/f; stat -c %u m,nt/f; findmnt -no FSTYPE "$PWD/m,nt"
+    (cd m,nt; ! catena umount "$PWD" 2>&1 | grep -o "in use")
+    catena umount m,nt; ls m,nt; catena down > /dev/null`;
+  // A machine without udev keeps /dev/fuse for root. The test's own mount namespace gets the usual one.
+  const script = `
+    mkdir dev; mount -t tmpfs none dev; mknod -m 666 dev/fuse c 10 229; mount --bind dev/fuse /dev/fuse
+    chown 65534 .; setpriv ${asUser.join(" ")} bash -euo pipefail -c "$SESSION"`;
+  const output = await box.sh('unshare -m bash -ec "$SCRIPT"', { env: { SCRIPT: script, SESSION: session } });
+  expect(output).toBe("65534\nfuse.catena\nin use\n");
 });
