@@ -250,7 +250,7 @@ function foldedEpochs(database: Database, transaction?: ReadTransaction): number
 function writeFault(full: boolean, cause: Error): Fault {
   return full
     ? new Fault("NoSpace", "the disk that holds the key-value store is full; free some space on it")
-    : new Fault("CommitUnknown", `the key-value store could not commit: ${cause.message}`);
+    : new Fault("CommitUnknown", `the key-value store cannot write (${cause.message}); is its disk full or failing?`);
 }
 
 function damaged(dir: string): Fault {

@@ -77,14 +77,7 @@ export async function sync(space: Namespace, request: RequestOf<typeof Meta.sync
   const { id, handle, written, mtime } = request;
   checkCount(written, MAX_LIST_LENGTH, "reports of writes");
   checkTime(mtime);
-  const held = await space.read(HandleRecord, handleKey(id.session, handle));
-  if (held === undefined) {
-    space.host.metrics.count("meta_sync_expired");
-    throw new Fault("SessionExpired", "the file's handle expired while the cluster was out of reach; open it again");
-  }
-  if (!held.writes) throw new Fault("BadHandle", "the file is not open for writing");
-
-  let record = await loadFile(space, held.inode);
+  let record = await loadFile(space, await fileWrittenBy(space, id.session, handle));
   const file = fileOf(record);
   let { length } = record.inode;
   for (const { generation, end } of written) {
@@ -124,10 +117,20 @@ async function resize(
   quiet: readonly number[],
 ): Promise<InodeRecord> {
   checkCount(quiet, MAX_LIST_LENGTH, "handles");
-  const keys = [...new Set(quiet)].map((handle) => handleKey(session, handle));
-  const handles = await Promise.all(keys.map((key) => space.read(HandleRecord, key)));
-  const vouched = handles.filter((handle) => handle?.writes && handle.inode === record.inode.id);
-  return setLength(space, record, length, fileOf(record).writers > vouched.length);
+  // The reply has the new generation, which an expired writer must not learn.
+  const files = await Promise.all(Array.from(new Set(quiet), (handle) => fileWrittenBy(space, session, handle)));
+  if (files.some((id) => id !== record.inode.id)) throw new Fault("BadHandle", "the handle is on another file");
+  return setLength(space, record, length, fileOf(record).writers > files.length);
+}
+
+async function fileWrittenBy(space: Namespace, session: ByteString, handle: number): Promise<number> {
+  const held = await space.read(HandleRecord, handleKey(session, handle));
+  if (held === undefined) {
+    space.host.metrics.count("meta_handle_was_expired");
+    throw new Fault("SessionExpired", "the file's handle expired while the cluster was out of reach; open it again");
+  }
+  if (!held.writes) throw new Fault("BadHandle", "the file is not open for writing");
+  return held.inode;
 }
 
 async function loadFile(space: Namespace, id: number): Promise<InodeRecord> {

@@ -131,6 +131,7 @@ const via = list(Step);
 /**
  * The session's write handles on this file that have nothing under way, unreported or failed, and will send nothing
  * before the reply. If they are all the writers, a truncate touches only the chains that hold data to cut.
+ * One that no longer exists gives `SessionExpired`.
  */
 const quiet = list(u53);
 

@@ -5,21 +5,21 @@ import { dirname, join } from "node:path";
 import { expect, onTestFinished, test } from "vitest";
 import { FAULTS, isFault } from "../../src/core/errors.ts";
 import { ROOT_INODE } from "../../src/protocol/meta.ts";
-import { AGES_MS, Client, EMPTIED, onBench } from "./bench.ts";
+import { AGES_MS, Client, EMPTIED, onRig } from "./rig.ts";
 
 const SEEDS = Array.from({ length: Number(process.env.SEEDS ?? 20) }, (_, i) => i + 1);
 
 /** Returns the way to stop. */
-async function makeTrouble(bench) {
-  const { world } = bench;
-  await bench.start();
-  Object.assign(bench.store.faults, { conflictChance: 0.1, unknownChance: 0.1 });
+async function makeTrouble(rig) {
+  const { world } = rig;
+  await rig.start();
+  Object.assign(rig.store.faults, { conflictChance: 0.1, unknownChance: 0.1 });
   let troubled = true;
   void (async () => {
     while (troubled) {
       await world.sleep(world.random.between(0, 100));
-      await bench.start();
-      bench.kill(world.random.pick(bench.services));
+      await rig.start();
+      rig.kill(world.random.pick(rig.services));
     }
   })();
   return () => {
@@ -38,11 +38,11 @@ async function removeAll(client, parent) {
   }
 }
 
-async function expectNothingLeft(bench, client) {
+async function expectNothingLeft(rig, client) {
   await client.mkdir("last");
   await removeAll(client, ROOT_INODE);
-  await bench.world.sleep(AGES_MS);
-  expect([bench.census(), bench.chains.size]).toEqual([EMPTIED, 0]);
+  await rig.world.sleep(AGES_MS);
+  expect([rig.census(), rig.chains.size]).toEqual([EMPTIED, 0]);
 }
 
 /** Each operation on the kernel's file system, and on ours. */
@@ -120,9 +120,9 @@ async function expectSameTree(client, directory, path, ids = new Map()) {
 test.each(SEEDS)("the namespace behaves as the kernel's does, seed %i", (seed) => {
   const root = fs.mkdtempSync(join(tmpdir(), "catena-model-"));
   onTestFinished(() => fs.rmSync(root, { recursive: true }));
-  return onBench(async (bench, client) => {
-    const { random } = bench.world;
-    const calm = await makeTrouble(bench);
+  return onRig(async (rig, client) => {
+    const { random } = rig.world;
+    const calm = await makeTrouble(rig);
     const table = operations(root, client);
     const names = [...Object.keys(table), "mkdir", "mkdir", "rename"];
     const path = () => Array.from({ length: random.pick([1, 1, 2, 2, 3]) }, () => random.pick([..."abcd"])).join("/");
@@ -133,21 +133,21 @@ test.each(SEEDS)("the namespace behaves as the kernel's does, seed %i", (seed) =
       if (step % 50 === 49) await expectSameTree(client, await client.call("getattr", { inode: ROOT_INODE }), root);
     }
     calm();
-    await expectNothingLeft(bench, client);
+    await expectNothingLeft(rig, client);
   }, seed);
 });
 
 test.each(SEEDS)("a file holds what was synced and zeros elsewhere, seed %i", (seed) =>
-  onBench(async (bench, client) => {
-    const { random } = bench.world;
-    const calm = await makeTrouble(bench);
+  onRig(async (rig, client) => {
+    const { random } = rig.world;
+    const calm = await makeTrouble(rig);
     let inode = await client.put("file", "");
     let content = "";
     for (let step = 0; step < 60; step++) {
       const writers = [];
       const emptied = random.chance(0.2);
       if (emptied) content = "";
-      for (let i = random.below(2); i < 2; i++) writers.push(await new Client(bench).open(inode, emptied));
+      for (let i = random.below(2); i < 2; i++) writers.push(await new Client(rig).open(inode, emptied));
       for (let i = random.below(4); i > 0; i--) {
         const [writer, offset] = [random.pick(writers), random.below(100)];
         if (random.chance(0.4)) {
@@ -175,6 +175,6 @@ test.each(SEEDS)("a file holds what was synced and zeros elsewhere, seed %i", (s
       expect(await client.read(inode)).toBe(content);
     }
     calm();
-    await expectNothingLeft(bench, client);
+    await expectNothingLeft(rig, client);
   }, seed),
 );

@@ -3,12 +3,12 @@ import { encode, u32 } from "../../src/core/layout.ts";
 import { transact } from "../../src/kv/kv.ts";
 import { FORMAT_KEY } from "../../src/meta/records.ts";
 import { MAX_LIST_LENGTH, ROOT_INODE } from "../../src/protocol/meta.ts";
-import { AGES_MS, Client, onBench, outcome, TABLE } from "./bench.ts";
+import { AGES_MS, Client, onRig, outcome, TABLE } from "./rig.ts";
 
 const at = (name, parent = ROOT_INODE) => ({ parent, name });
 
 test("names are bytes, listed in order and in pages", () =>
-  onBench(async (_, client) => {
+  onRig(async (_, client) => {
     const names = ["\x01", "a", "a\n", "b".repeat(255), "\xc3\x28", "\xff", "\xff\xff"];
     for (const name of names.toReversed()) await client.call("mknod", { name, type: "fifo" });
     await client.call("mknod", { name: "inner", type: "fifo", parent: await client.mkdir("c") });
@@ -25,10 +25,10 @@ test("names are bytes, listed in order and in pages", () =>
   }));
 
 test("bad input is refused and changes nothing", () =>
-  onBench(async (bench, client) => {
+  onRig(async (rig, client) => {
     const file = await client.put("file", "data");
     const layout = { table: 1, chunkSize: 4096, stripe: 1 };
-    const before = bench.store.dump().filter(({ key }) => /^(INOD|DENT)/.test(key));
+    const before = rig.store.dump().filter(({ key }) => /^(INOD|DENT)/.test(key));
     for (const [name, fields, code] of [
       ...["", ".", "..", "a/b", "a\0"].map((name) => ["mkdir", { name, parent: 999 }, /Invalid|StaleFile/]),
       ["mkdir", { name: "a/b" }, /Invalid/],
@@ -52,11 +52,11 @@ test("bad input is refused and changes nothing", () =>
     ]) {
       expect(await outcome(client.call(name, fields)), name).toMatch(code);
     }
-    expect(bench.store.dump().filter(({ key }) => /^(INOD|DENT)/.test(key))).toEqual(before);
+    expect(rig.store.dump().filter(({ key }) => /^(INOD|DENT)/.test(key))).toEqual(before);
   }));
 
 test("a path resolves through dots and symbolic links", () =>
-  onBench(async (_, client) => {
+  onRig(async (_, client) => {
     const a = await client.mkdir("a");
     const b = await client.mkdir("b", a);
     const file = await client.put("file", "");
@@ -75,7 +75,7 @@ test("a path resolves through dots and symbolic links", () =>
   }));
 
 test("open and create refuse a cached path that has changed", () =>
-  onBench(async (_, client) => {
+  onRig(async (_, client) => {
     const parent = await client.mkdir("dir");
     const { inode } = await client.create("file", { parent });
     const { via } = await client.call("resolve", { path: "dir/file", followLast: true });
@@ -89,7 +89,7 @@ test("open and create refuse a cached path that has changed", () =>
   }));
 
 test("a directory's mtime follows its entries and can be set", () =>
-  onBench(async ({ world }, client) => {
+  onRig(async ({ world }, client) => {
     const parent = await client.mkdir("dir");
     await world.sleep(5000);
     const made = await client.call("mkdir", { parent, name: "a" });
@@ -103,7 +103,7 @@ test("a directory's mtime follows its entries and can be set", () =>
   }));
 
 test("files take consecutive chains in turn, and inherit the layout and a setgid group", () =>
-  onBench(async (_, client) => {
+  onRig(async (_, client) => {
     const [first, second] = [await client.create("a"), await client.create("b")].map(({ inode }) => inode.file.layout);
     expect(second.first).toBe((first.first + 4) % TABLE.chains.length);
     expect(second.seed).not.toBe(first.seed);
@@ -119,23 +119,23 @@ test("files take consecutive chains in turn, and inherit the layout and a setgid
   }));
 
 test("creates in one directory through several services do not conflict or share an id", () =>
-  onBench(async (bench, client) => {
-    await bench.start();
-    for (const [i, service] of bench.services.entries())
-      await bench.ask(service, "mkdir", client.request({ name: `${i}` }));
+  onRig(async (rig, client) => {
+    await rig.start();
+    for (const [i, service] of rig.services.entries())
+      await rig.ask(service, "mkdir", client.request({ name: `${i}` }));
     const ids = await Promise.all(
       Array.from({ length: 200 }, async (_, i) =>
-        i % 2 ? new Client(bench).mkdir(`d${i}`) : (await client.create(`f${i}`)).inode.id,
+        i % 2 ? new Client(rig).mkdir(`d${i}`) : (await client.create(`f${i}`)).inode.id,
       ),
     );
     expect(new Set(ids).size).toBe(200);
-    expect(bench.counted("kv_conflict")).toBe(0);
+    expect(rig.counted("kv_conflict")).toBe(0);
     expect((await client.call("getattr", { inode: ROOT_INODE })).nlink).toBe(104);
   }));
 
 test("of two racing changes that exclude each other, exactly one wins", () =>
-  onBench(async (bench, client) => {
-    await bench.start();
+  onRig(async (rig, client) => {
+    await rig.start();
     const race = async (...calls) => (await Promise.all(calls.map(outcome))).filter((code) => code === "ok").length;
     for (let i = 0; i < 20; i++) {
       const [a, b, c] = [await client.mkdir(`a${i}`), await client.mkdir(`b${i}`), await client.mkdir(`c${i}`)];
@@ -148,24 +148,24 @@ test("of two racing changes that exclude each other, exactly one wins", () =>
   }));
 
 test("a retry gets the first answer, success or refusal, until it is too old to run at all", () =>
-  onBench(async (bench, client) => {
+  onRig(async (rig, client) => {
     const [made, refused] = [1, 2].map(() => ({ id: client.newId(), name: "dir" }));
     const first = await client.call("mkdir", made);
     expect(await outcome(client.call("mkdir", refused))).toBe("Exists");
     await client.call("rmdir", { name: "dir" });
-    bench.kill(bench.services[0]);
-    await bench.start();
+    rig.kill(rig.services[0]);
+    await rig.start();
     expect(await client.call("mkdir", made)).toEqual(first);
     expect(await outcome(client.call("mkdir", refused))).toBe("Exists");
-    await bench.world.sleep(AGES_MS);
-    expect(bench.census().DONE).toBeUndefined();
+    await rig.world.sleep(AGES_MS);
+    expect(rig.census().DONE).toBeUndefined();
     expect(await outcome(client.call("mkdir", made))).toBe("OutcomeUnknown");
     expect(await outcome(client.call("lookup", { name: "dir" }))).toBe("NotFound");
     expect(await client.mkdir("dir")).toBeGreaterThan(first.inode.id);
   }));
 
 test("a service's clock that leaps ahead and back shuts no one out", () =>
-  onBench(async ({ world, services, store }, client) => {
+  onRig(async ({ world, services, store }, client) => {
     await client.mkdir("before");
     const commits = store.commits;
     services[0].process.wallOffsetMs = 1e9;
@@ -176,9 +176,9 @@ test("a service's clock that leaps ahead and back shuts no one out", () =>
   }));
 
 test("a store of another cluster or a newer format is refused", () =>
-  onBench(async (bench) => {
-    await expect(bench.start("other")).rejects.toThrow(/belongs to cluster test, not other/);
-    const { host } = bench.services[0].process;
-    await transact(host, bench.store.connect(host), async (t) => t.set(FORMAT_KEY, encode(u32, 2)));
-    await expect(bench.start()).rejects.toThrow(/format 2.*upgrade/);
+  onRig(async (rig) => {
+    await expect(rig.start("other")).rejects.toThrow(/belongs to cluster test, not other/);
+    const { host } = rig.services[0].process;
+    await transact(host, rig.store.connect(host), async (t) => t.set(FORMAT_KEY, encode(u32, 2)));
+    await expect(rig.start()).rejects.toThrow(/format 2.*upgrade/);
   }));

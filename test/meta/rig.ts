@@ -14,7 +14,7 @@ export const TABLE = { id: 1, replicas: 1, chains: Array.from({ length: 40 }, (_
 /** Long enough for sessions, results and fences all to expire. */
 export const AGES_MS = 250_000;
 
-export class Bench {
+export class Rig {
   readonly chains = new MemoryChains();
   services = [];
 
@@ -68,11 +68,11 @@ export class Bench {
 export const EMPTIED = { CLUS: 1, FRMT: 1, HRZN: 1, NEXT: 1, INOD: 3 };
 
 /** Runs `story` on virtual time, with one service up. */
-export async function onBench(story, seed = 1, settings = {}) {
-  const bench = new Bench(seed, settings);
-  await bench.world.run(async () => {
-    await bench.start();
-    await story(bench, new Client(bench));
+export async function onRig(story, seed = 1, settings = {}) {
+  const rig = new Rig(seed, settings);
+  await rig.world.run(async () => {
+    await rig.start();
+    await story(rig, new Client(rig));
   });
 }
 
@@ -94,10 +94,10 @@ const ATTEMPT_MS = 500;
 export class Client {
   #sequence = 0;
 
-  constructor(bench) {
-    this.bench = bench;
-    this.clock = bench.world.spawn("client").host.clock;
-    this.session = bench.world.random.bytes(SESSION_ID_LENGTH);
+  constructor(rig) {
+    this.rig = rig;
+    this.clock = rig.world.spawn("client").host.clock;
+    this.session = rig.world.random.bytes(SESSION_ID_LENGTH);
   }
 
   newId() {
@@ -110,12 +110,12 @@ export class Client {
 
   /** Asks random services until one answers. */
   async call(name, fields = {}) {
-    const { bench } = this;
+    const { rig } = this;
     const request = this.request(fields);
     const timedOut = Symbol();
     for (;;) {
       try {
-        const answer = bench.ask(bench.world.random.pick(bench.services), name, request);
+        const answer = rig.ask(rig.world.random.pick(rig.services), name, request);
         const response = await Promise.race([answer, sleep(this.clock, ATTEMPT_MS).then(() => timedOut)]);
         if (response !== timedOut) return response;
       } catch (error) {
@@ -152,7 +152,7 @@ export class Client {
     const chains = stripeChains(file.layout, TABLE);
     const bytes = Buffer.alloc(length);
     for (let index = 0; index * CHUNK < length; index++) {
-      const keys = this.bench.chains.keysOf(chains[index % chains.length]);
+      const keys = this.rig.chains.keysOf(chains[index % chains.length]);
       keys.get(chunkKey(id, index))?.copy(bytes, index * CHUNK);
     }
     return bytes.toString().replaceAll("\0", ".");
@@ -177,7 +177,7 @@ class Writer {
       const [index, at] = [Math.floor((offset + done) / CHUNK), (offset + done) % CHUNK];
       const data = Buffer.from(text.slice(done, done + CHUNK - at));
       const change = { kind: "write", key: chunkKey(id, index), offset: at, data };
-      this.client.bench.chains.apply(chains[index % chains.length], [change], [{ key: fenceKey(id), generation }]);
+      this.client.rig.chains.apply(chains[index % chains.length], [change], [{ key: fenceKey(id), generation }]);
       done += data.length;
     }
     this.written.push({ generation, end: offset + text.length });
