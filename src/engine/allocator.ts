@@ -47,13 +47,13 @@ export class Allocator {
 
   space(): EngineSpace {
     const { reserve, health } = this.#context;
-    if (!this.#closed && !health.fault) reserve.refresh();
     let used = 0;
     let onDevice = reserve.spareBytes;
     for (const pool of this.pools) {
       used += pool.usedBytes;
       onDevice += pool.emptyBytes;
     }
+    if (!this.#closed && !health.fault) reserve.refresh(used);
     const capacity = Math.min(this.#capacity, reserve.deviceCapacity);
     return { capacity, used, available: Math.max(0, Math.min(onDevice, capacity - reserve.headroom(capacity) - used)) };
   }

@@ -9,6 +9,8 @@ import type { EngineSizes } from "./sizes.ts";
 const BALLAST_STEPS = 8;
 const SPACE_FRESH_MS = 200;
 const HEADROOM_SHARE = 1 / 16;
+/** A disk in use has more updates under way, so its ballast grows by this share of its data, or of its headroom. */
+const GROWTH_SHARE = 1 / 4;
 
 /**
  * Keeps the engine going on a full device. New data is refused well before that, but other programs may
@@ -42,7 +44,8 @@ export class Reserve {
 
   /** Takes as much ballast as the device allows. What an earlier run held costs nothing to take again. */
   async open(): Promise<void> {
-    await this.#refill();
+    await this.#refill(BALLAST_STEPS);
+    await this.#trim(BALLAST_STEPS, Math.ceil(this.#ballast.initialLength / this.#stepBytes));
     await this.#measure();
   }
 
@@ -52,6 +55,7 @@ export class Reserve {
 
   /** What new data may take of the device, at the last look. Negative while the reserve is drawn on. */
   get spareBytes(): number {
+    // Ballast beyond the first steps is headroom that we hold, so it counts the other way.
     const owed = (BALLAST_STEPS - this.#steps) * this.#stepBytes;
     return this.#device.available - owed - this.headroom(this.#device.capacity);
   }
@@ -66,14 +70,18 @@ export class Reserve {
   }
 
   /** Looks at the device again in the background, unless the last look is recent. */
-  refresh(): void {
+  refresh(usedBytes: number): void {
     if (this.#host.clock.now() - this.#measuredAt < SPACE_FRESH_MS) return;
     this.#measuredAt = Infinity;
     this.#inTurn(async () => {
       await this.#measure();
-      if (this.#steps === BALLAST_STEPS || this.spareBytes < 0) return;
-      this.#host.metrics.count("engine_ballast_refilled");
-      await this.#refill();
+      const extraBytes = GROWTH_SHARE * Math.min(usedBytes, this.headroom(this.#device.capacity));
+      const wanted = BALLAST_STEPS + Math.floor(extraBytes / this.#stepBytes);
+      if (this.#steps > wanted) await this.#trim(wanted, this.#steps);
+      else if (this.#steps < wanted && this.spareBytes >= 0) {
+        this.#host.metrics.count("engine_ballast_refilled");
+        await this.#refill(wanted);
+      }
     }).catch((error) => this.#health.fail(error));
   }
 
@@ -109,7 +117,7 @@ export class Reserve {
     if (!(await this.reclaim())) {
       if (this.#steps === 0) return false;
       this.#host.metrics.count("engine_ballast_released");
-      await this.#ballast.deallocate(--this.#steps * this.#stepBytes, this.#stepBytes);
+      await this.#trim(this.#steps - 1, this.#steps);
       // Some file systems hand out freed space only once its release is durable.
       await this.#ballast.flush();
     }
@@ -118,9 +126,16 @@ export class Reserve {
     return true;
   }
 
-  async #refill(): Promise<void> {
+  async #trim(steps: number, from: number): Promise<void> {
+    if (from <= steps) return;
+    await this.#ballast.deallocate(steps * this.#stepBytes, (from - steps) * this.#stepBytes);
+    this.spend((steps - from) * this.#stepBytes);
+    this.#steps = Math.min(this.#steps, steps);
+  }
+
+  async #refill(steps: number): Promise<void> {
     try {
-      for (; this.#steps < BALLAST_STEPS; this.#steps++) {
+      for (; this.#steps < steps; this.#steps++) {
         await this.#ballast.allocate(this.#steps * this.#stepBytes, this.#stepBytes);
         this.spend(this.#stepBytes);
       }

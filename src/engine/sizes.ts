@@ -20,7 +20,7 @@ export interface EngineSizes {
   readonly growthBytes: number;
   /** A slab that stays empty for this long goes back to the device. */
   readonly idleMs: number;
-  /** Held on the device, and given up bit by bit when it is full. */
+  /** The least held on the device, to be given up bit by bit when it is full. */
   readonly ballastBytes: number;
   /** Free space that new data may not take, up to a sixteenth of the disk. */
   readonly headroomBytes: number;
