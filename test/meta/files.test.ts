@@ -11,14 +11,17 @@ function stayAlive(client) {
   return every(client.clock, SESSION_RENEW_MS, () => client.call("renew"));
 }
 
-/** Holds back the service's chain updates until the returned function is called. */
-function stall(service) {
+/** Holds back the service's cuts until the returned function is called. */
+function stall(service, fromGeneration = 0) {
   const { travel } = service;
   let resume: () => void;
   const gate = new Promise<void>((resolve) => {
     resume = resolve;
   });
-  service.travel = () => gate.then(travel);
+  service.travel = async (changes) => {
+    if (changes.some(({ generation }) => generation >= fromGeneration)) await gate;
+    await travel(changes);
+  };
   return resume;
 }
 
@@ -121,7 +124,7 @@ test("a truncating open does not return while a cut that replaced its own is unf
     const opening = new Client(rig).open(lost.inode.id, true);
     await rig.world.sleep(10);
     await lost.release(true);
-    const resumeSecond = stall(service);
+    const resumeSecond = stall(service, 3);
     resumeFirst();
     expect(await Promise.race([opening, rig.world.sleep(100)])).toBeUndefined();
     resumeSecond();

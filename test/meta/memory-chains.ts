@@ -22,7 +22,7 @@ export class MemoryChains {
   connect(travel) {
     return {
       update: async (chain, changes, conditions) => {
-        await travel();
+        await travel(changes);
         if (this.down.has(chain)) throw new Fault("Unavailable", `chain ${chain} is down`);
         this.log.push({ chain, changes });
         return this.apply(chain, changes, conditions);

@@ -30,7 +30,7 @@ export class Rig {
     const service = { process, handlers: new Map(), travel: () => sleep(host.clock, this.world.random.between(0, 2)) };
     const around = {
       cluster,
-      chains: this.chains.connect(() => service.travel()),
+      chains: this.chains.connect((changes) => service.travel(changes)),
       table: (id) => (id === TABLE.id ? TABLE : undefined),
       onDuty: () => true,
     };
