@@ -1,8 +1,12 @@
+import { statfs } from "node:fs/promises";
 import { constants } from "node:os";
 import { open, type RootDatabase } from "lmdb";
-import { fromByteString, toByteString } from "../core/bytes.ts";
+import { fromByteString, MiB, toByteString } from "../core/bytes.ts";
 import { Fault } from "../core/errors.ts";
 import type { IndexEntry, IndexStore } from "./index-store.ts";
+
+const { EIO, ENOSPC } = constants.errno;
+const NEARLY_FULL_BYTES = 64 * MiB;
 
 /** `dir` is created at first use, so a disk that the engine refuses is left as it was. */
 export function openLmdbIndex(dir: string): IndexStore {
@@ -51,7 +55,10 @@ export function openLmdbIndex(dir: string): IndexStore {
         await committed;
       } catch (error) {
         const { commitError } = error as { commitError?: Promise<never> };
-        throw indexFault(dir, (await commitError?.catch((cause: unknown) => cause)) ?? error);
+        const cause = (await commitError?.catch((reason: unknown) => reason)) ?? error;
+        // LMDB reports a write that a full device cut short as an I/O error.
+        if ((cause as { code?: number }).code === EIO && (await isNearlyFull(dir))) throw noSpace(dir);
+        throw indexFault(dir, cause);
       }
     },
 
@@ -59,10 +66,19 @@ export function openLmdbIndex(dir: string): IndexStore {
   };
 }
 
+function isNearlyFull(dir: string): Promise<boolean> {
+  return statfs(dir).then(
+    ({ bavail, bsize }) => bavail * bsize < NEARLY_FULL_BYTES,
+    () => false,
+  );
+}
+
+function noSpace(dir: string): Fault {
+  return new Fault("NoSpace", `no space is left for the index in ${dir}: free some on its device`);
+}
+
 function indexFault(dir: string, error: unknown): Fault {
   const { code, message } = error as { code?: number | string; message: string };
-  if (code === constants.errno.ENOSPC || code === "ENOSPC") {
-    return new Fault("NoSpace", `no space is left for the index in ${dir}: free some on its device`);
-  }
+  if (code === ENOSPC || code === "ENOSPC") return noSpace(dir);
   return new Fault("DiskFailed", `the index in ${dir} failed (${message}): check the device, or replace it`);
 }

@@ -163,6 +163,19 @@ describe("removal, the cache and the allocator", () => {
     expect(rig.engine.audit()).toEqual({ chunks: 1, blocks: 1, blocksInTransit: 0 });
   });
 
+  scenario("a discarded append that lands late does not spoil the next one", async (rig) => {
+    const [head, tail] = [rig.bytes(36 * KiB), rig.bytes(16 * KiB)];
+    const { version } = await put(rig.target, { a: [write(0, head)] });
+    await rig.quiet();
+    rig.device.latencyMs = 1e4;
+    void rig.target.prepare(updateOf(rig.target, { a: [write(head.length, rig.bytes(tail.length))] }));
+    await rig.world.sleep(1);
+    rig.device.latencyMs = 0.5;
+    rig.target.discardAfter(version);
+    await put(rig.target, { a: [write(head.length, tail)] });
+    await expectChunk(rig, "a", Buffer.concat([head, tail]));
+  });
+
   scenario("a pending remove is still a remove after a crash", async (rig) => {
     await put(rig.target, { a: [write(0, rig.bytes(20_000))] });
     const update = updateOf(rig.target, { a: REMOVE });
