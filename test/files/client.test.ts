@@ -63,6 +63,16 @@ describe("write-behind", () => {
     expect(await readAll(other, id)).toEqual(filled(3 * CHUNK + 5));
   });
 
+  scenario("an overwrite does not pass the slow write beneath it", async (rig) => {
+    const member = await rig.join();
+    const handle = await create(member, "f");
+    rig.world.after(500, member.hold("update", 1));
+    await handle.write(0, filled(CHUNK, 1));
+    await handle.write(0, filled(CHUNK, 2));
+    await handle.close();
+    expect(await readAll(member, handle.inode.id)).toEqual(filled(CHUNK, 2));
+  });
+
   scenario("a lost write fails every write handle for good, and leaves the part before it", async (rig) => {
     const member = await rig.join();
     const handles = [await create(member, "f"), await create(member, "f")];

@@ -8,6 +8,14 @@ import { REPOSITORY, sandbox } from "../e2e/harness.ts";
 const SOON_MS = 30_000;
 const TRY_TO_CONNECT = `import { connect } from "catenafs";
   await connect({ cluster: process.argv[2] }).catch((error) => console.log(error.code, error.message));`;
+/** More than the client holds dirty, or reads at a time. */
+const COPY_A_LARGE_FILE = `import { randomBytes } from "node:crypto";
+  import { connect } from "catenafs";
+  const cluster = await connect();
+  const data = randomBytes(80_000_001);
+  await cluster.writeFile("/large", data);
+  console.log(data.equals(await cluster.readFile("/large")));
+  await cluster.close();`;
 
 /** The program must end by itself. */
 async function run(box, program, ...args) {
@@ -18,7 +26,7 @@ async function run(box, program, ...args) {
   return stdout;
 }
 
-test("the manual's example runs, and a wrong secret or a stopped cluster is named soon", async () => {
+test("the manual's example and a large copy work, and a wrong secret or a stopped cluster is named soon", async () => {
   const box = sandbox();
   fs.mkdirSync(box.path("node_modules"));
   fs.symlinkSync(REPOSITORY, box.path("node_modules/catenafs"));
@@ -29,6 +37,7 @@ test("the manual's example runs, and a wrong secret or a stopped cluster is name
   const promised = Array.from(example.matchAll(/console\.log.*\/\/ (.*\n)/g), ([, line]) => line);
   expect(promised).not.toEqual([]);
   expect(await run(box, example)).toBe(promised.join(""));
+  expect(await run(box, COPY_A_LARGE_FILE)).toBe("true\n");
 
   const wrong = fs.readFileSync(box.clusterFile, "utf8").replace(/secret = ".*"/, `secret = "${"ab".repeat(32)}"`);
   fs.writeFileSync(box.path("wrong.toml"), wrong);

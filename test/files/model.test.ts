@@ -121,6 +121,36 @@ test.for(seeds(6))(
     }),
 );
 
+test.for(seeds(6))("truncates that race a writer keep later writes, and leave nothing past the end, seed %i", (seed) =>
+  simulate(seed, async (rig) => {
+    const { random } = rig.world;
+    const [writing, cutting] = [await rig.join(tinyOptions(random)), await rig.join()];
+    const limit = 24 * CHUNK;
+    for (let round = 0; round < 8; round++) {
+      const handle = await create(writing, "f");
+      const { id } = handle.inode;
+      let cut = false;
+      const cutSoon = rig.world.sleep(random.between(0, 10)).then(async () => {
+        await cutting.client.truncate(id, random.below(limit));
+        cut = true;
+      });
+      while (!cut) {
+        await handle.write(random.below(limit - CHUNK), Buffer.alloc(1 + random.below(CHUNK), 1));
+        await rig.world.sleep(random.between(0, 1));
+      }
+      await cutSoon;
+      const [at, last] = [random.below(limit - CHUNK), random.buffer(100)];
+      await handle.write(at, last);
+      await handle.close();
+
+      const content = await readAll(cutting, id);
+      expect(content.subarray(at, at + last.length)).toEqual(last);
+      await cutting.client.truncate(id, limit);
+      expect((await readAll(writing, id)).equals(resized(content, limit))).toBe(true);
+    }
+  }),
+);
+
 test.for(seeds(6))("paths give the results and errnos of the local file system, seed %i", (seed) => {
   const root = fs.mkdtempSync(join(tmpdir(), "catena-model-"));
   onTestFinished(() => fs.rmSync(root, { recursive: true }));
