@@ -18,7 +18,7 @@ export function firstTable(plan: ClusterPlan, roster: Roster): { table: ChainTab
     .sort((a, b) => (a.info.id < b.info.id ? -1 : 1))
     .flatMap(({ info, storage }) =>
       (storage?.disks ?? []).flatMap(({ incarnation, failure }, disk): Target[] =>
-        failure === undefined ? [{ node: info.id, disk, incarnation, state: "serving" }] : [],
+        failure === undefined ? [{ node: info.id, disk, incarnation, state: "serving", heir: false }] : [],
       ),
     );
   if (new Set(disks.map(({ node }) => node)).size < Math.max(storageNodes, replicas)) return undefined;

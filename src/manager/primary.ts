@@ -1,5 +1,5 @@
 import { every, type Timer } from "../core/clock.ts";
-import { expectFault } from "../core/errors.ts";
+import { expectFault, Fault } from "../core/errors.ts";
 import { type Kv, transact } from "../kv/kv.ts";
 import { CLOCK_MARGIN, type Heartbeat, isRouted, LEASE_MS } from "../protocol/manager.ts";
 import type { Chain, RoutedNode, Routing } from "../protocol/routing.ts";
@@ -71,6 +71,15 @@ export class Primary {
     if (withheld) this.#host.metrics.count("manager_lease_withheld");
     if (!this.roster.hear(heartbeat, !withheld)) return 0;
     return Math.min(LEASE_MS * CLOCK_MARGIN, this.term.end - this.#host.clock.now());
+  }
+
+  /** An operator's change. Resolves once it is durable. */
+  async replaceChain(chain: Chain): Promise<void> {
+    if (this.#leaving !== undefined) throw new Fault("Busy", "the manager is storing another change");
+    const { version, chains } = this.#routing;
+    const next = chains.map((other) => (other.id === chain.id ? chain : other));
+    await this.#publish({ ...this.#routing, version: version + 1, chains: next });
+    if (this.#routing.version === version) throw new Fault("NotPrimary", "the manager could not store the change");
   }
 
   #review(): void {

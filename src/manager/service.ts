@@ -4,11 +4,13 @@ import { every, type Timer } from "../core/clock.ts";
 import { expectFault, Fault } from "../core/errors.ts";
 import { type Kv, transact } from "../kv/kv.ts";
 import {
+  abandonChain,
   clusterSpace,
   clusterStatus,
   currentRouting,
   type Heartbeat,
   heartbeat,
+  reopenChain,
   WATCH_MS,
   watchRouting,
 } from "../protocol/manager.ts";
@@ -16,6 +18,7 @@ import type { Routing } from "../protocol/routing.ts";
 import type { Identity } from "../rpc/method.ts";
 import { RpcServer } from "../rpc/server.ts";
 import type { Host } from "../sys/host.ts";
+import { abandon, reopen } from "./abandon.ts";
 import { Election, RENEW_MS } from "./election.ts";
 import type { ClusterPlan } from "./plan.ts";
 import { Primary } from "./primary.ts";
@@ -78,6 +81,8 @@ class Manager {
     });
     server.handle(watchRouting, ({ after }) => this.#watch(after));
     server.handle(currentRouting, () => this.#acting().routing);
+    server.handle(abandonChain, ({ chain, confirmed }) => abandon(this.#acting(), chain, confirmed));
+    server.handle(reopenChain, ({ chain, abandonedAt }) => reopen(this.#acting(), chain, abandonedAt));
     server.handle(clusterSpace, () => {
       const { routing, roster } = this.#acting();
       return spaceOf(routing, roster);

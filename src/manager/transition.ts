@@ -1,5 +1,5 @@
 import type { ByteString } from "../core/bytes.ts";
-import { type Chain, TARGET_STATES, type Target, type TargetState } from "../protocol/routing.ts";
+import { type Chain, SAFE_COPIES, TARGET_STATES, type Target, type TargetState } from "../protocol/routing.ts";
 
 /** What the manager knows of one target. */
 export type Sighting =
@@ -37,15 +37,19 @@ export function nextChain(chain: Chain, sight: (target: Target) => Sighting): Ch
 
   const targets = members.map((member): Target => {
     const { target, seen } = member;
-    const become = (state: TargetState): Target => (state === target.state ? target : { ...target, state });
+    const hadAll = target.state === "serving" || target.state === "lastsrv";
+    const heir = serving.size < SAFE_COPIES && !serving.has(member) && (hadAll || target.heir);
+    const become = (state: TargetState): Target =>
+      state === target.state && heir === target.heir ? target : { ...target, state, heir };
     if (serving.has(member)) return become("serving");
-    if (target.state === "serving" || target.state === "lastsrv") return become(served ? "offline" : "lastsrv");
+    if (hadAll) return become(served ? "offline" : "lastsrv");
     if (seen.health === "gone") return become("offline");
     if (target.state === "syncing") return become(served ? "syncing" : "waiting");
-    if (seen.health === "unheard") return target;
+    if (seen.health === "unheard") return become(target.state);
     if (!slotFree || seen.cutOff) return become("waiting");
     slotFree = false;
-    return { ...target, state: "syncing", incarnation: seen.incarnation };
+    const { incarnation } = seen;
+    return { ...target, state: "syncing", incarnation, heir: heir && incarnation === target.incarnation };
   });
 
   if (targets.every((target, i) => target === chain.targets[i])) return chain;

@@ -70,6 +70,8 @@ export const TargetReport = struct({
   chain: u32,
   chainVersion: u32,
   state: oneOf(LOCAL_STATES),
+  /** Its chunks are those of one moment in the chain's history, though perhaps not the latest. */
+  whole: bool,
   sync: optional(SyncProgress),
 });
 export type TargetReport = Value<typeof TargetReport>;
@@ -163,4 +165,25 @@ export const currentRouting = method({
   roles: ROLES,
   request: nothing,
   response: Routing,
+});
+
+/**
+ * For a chain that waits for copies which will never come back. It goes on from an heir, which loses no acknowledged
+ * write, and otherwise with no data: the caller must then mark what was lost, and call `reopenChain`.
+ * Without `confirmed`, this only says which it would be.
+ */
+export const abandonChain = method({
+  id: 0x105,
+  name: "abandonChain",
+  roles: ["admin"],
+  request: struct({ chain: u32, confirmed: bool }),
+  response: struct({ heir: optional(text) }),
+});
+
+export const reopenChain = method({
+  id: 0x106,
+  name: "reopenChain",
+  roles: ["admin"],
+  request: struct({ chain: u32, abandonedAt: u32 }),
+  response: nothing,
 });

@@ -1,4 +1,4 @@
-import { byteString, list, oneOf, struct, text, u32, u53, type Value } from "../core/layout.ts";
+import { bool, byteString, list, oneOf, optional, struct, text, u32, u53, type Value } from "../core/layout.ts";
 
 /** In the order that a chain lists its targets. */
 export const TARGET_STATES = ["serving", "lastsrv", "syncing", "waiting", "offline"] as const;
@@ -15,11 +15,22 @@ export const Target = struct({
   /** The formatting of the disk that this state speaks of. */
   incarnation: byteString,
   state: oneOf(TARGET_STATES),
+  /** The chain has acknowledged no write since this target stopped serving, because too few others did. */
+  heir: bool,
 });
 export type Target = Value<typeof Target>;
 
-/** Targets run from head to tail. Any change to them raises the version. */
-export const Chain = struct({ id: u32, version: u32, targets: list(Target) });
+/** A write is acknowledged only while this many targets serve, unless the chain has fewer. */
+export const SAFE_COPIES = 2;
+
+/** Targets run from head to tail. Any change raises the version. */
+export const Chain = struct({
+  id: u32,
+  version: u32,
+  targets: list(Target),
+  /** The version at which its data was given up. Until that is cleared, it takes only an administrator's updates. */
+  abandonedAt: optional(u32),
+});
 export type Chain = Value<typeof Chain>;
 
 /** A fixed list of chain ids. Layouts point into it, so it never changes. */

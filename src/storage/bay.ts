@@ -114,7 +114,7 @@ export class Bay {
     const events: EngineEvents = {
       onDamage: (chain, key) => {
         const replica = this.replicas.get(chain);
-        if (replica !== undefined) this.#mender.report(chain, replica, key);
+        if (replica !== undefined) this.#mender.report(replica, key);
       },
       onFailure: (fault) => this.#fail(fault),
     };
@@ -145,17 +145,17 @@ export class Bay {
     this.#node.announce();
   }
 
-  /** Only a blank disk is taken: after a failed flush, what the old one seems to hold may be in memory alone. */
+  /** A disk that was only full is tried again. A broken one must be blank: what it seems to hold may be in memory alone. */
   #awaitReplacement(): void {
     if (this.#closed) return;
     const { host, limits } = this.#node;
     const check = async (): Promise<void> => {
       const found = await this.#options.open();
-      const blank = await found.disk.list().then(isBlank, () => false);
-      if (!blank) return found.index.close().finally(() => found.disk.close());
+      const usable = this.#failure?.code === "NoSpace" || (await found.disk.list().then(isBlank, () => false));
+      if (!usable) return found.index.close().finally(() => found.disk.close());
       await this.#mount(found);
       host.metrics.count("disk_replaced");
-      host.log.info({ disk: this.#options.path }, "a blank disk has replaced the failed one");
+      host.log.info({ disk: this.#options.path }, "a disk is back in service");
     };
     this.#watch = host.clock.after(limits.replacementCheckMs, () => {
       this.#busy = check()

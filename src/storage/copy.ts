@@ -61,8 +61,14 @@ export interface CopyOrder {
   wanted(image: ChunkImage | undefined, committed: Version): boolean;
 }
 
-/** Makes a chunk what the source has. Returns what was installed, or undefined if nothing was. */
-export async function copyChunk(replica: Replica, order: CopyOrder): Promise<{ image?: ChunkImage } | undefined> {
+export interface Copied {
+  readonly bytes: number;
+  /** No page of it is lost. */
+  readonly whole: boolean;
+}
+
+/** Makes a chunk what the source has. Undefined if nothing was installed. */
+export async function copyChunk(replica: Replica, order: CopyOrder): Promise<Copied | undefined> {
   const { node, log, store } = replica;
   const { chain, source, key, length: room } = order;
   const buffer = room === 0 ? NO_BYTES : node.host.pool.take(room);
@@ -78,7 +84,8 @@ export async function copyChunk(replica: Replica, order: CopyOrder): Promise<{ i
       if (checksum(data) !== chunk.checksum) throw new Fault("Corrupt", `a chunk changed on its way from ${source}`);
       image = await withOwnPages(replica, key, { ...chunk, data });
     }
-    return order.wanted(image, committed) && (await store.install(key, image)) ? { image } : undefined;
+    if (!(order.wanted(image, committed) && (await store.install(key, image)))) return undefined;
+    return { bytes: image?.data.length ?? 0, whole: !image?.lost.length };
   } finally {
     if (room > 0) node.host.pool.give(buffer);
   }

@@ -9,15 +9,12 @@ import {
   type UpdateReply,
   type UpdateRequest,
 } from "../protocol/chunks.ts";
-import type { Chain } from "../protocol/routing.ts";
+import { type Chain, SAFE_COPIES } from "../protocol/routing.ts";
 import type { Call } from "../rpc/method.ts";
 import { Draft } from "./draft.ts";
 import { OVERHEAD_BYTES } from "./limits.ts";
 import type { Replica } from "./replica.ts";
 import { END_OF_SLOT_KEYS, FIRST_SLOT_KEY, forget, HORIZON_KEY, recall, remember, slotKey } from "./retry-table.ts";
-
-/** A write is acknowledged only once this many targets serve it, unless the chain has fewer. */
-const SAFE_COPIES = 2;
 
 interface Request {
   readonly request: UpdateRequest;
@@ -57,7 +54,9 @@ export class Head {
   /** With `full`, a request that carries data is refused for want of space. */
   submit(request: UpdateRequest, call: Call, full: boolean): Promise<UpdateReply> {
     const { node } = this.#replica;
-    if (this.#degraded) {
+    if (this.#chain.abandonedAt !== undefined) {
+      if (call.peer.role !== "admin") throw new Fault("NotServing", 'it waits for "catena chain abandon" to finish');
+    } else if (this.#degraded) {
       node.host.metrics.count("update_refused_degraded");
       throw new Fault("Degraded", "only one of its targets is serving, and a write needs two");
     }

@@ -40,7 +40,7 @@ export class ReadBatch {
   }
 
   #start(index: number, wanted: WireRead, replica: Replica | undefined): void {
-    const post = replica?.post;
+    const post = replica && readablePost(replica);
     if (replica === undefined || post === undefined) this.#finish(index, NOT_SERVING);
     else if (!post.serving) void this.#passUpstream(index, wanted, replica, post);
     else if (wanted.mode === "relaxed" || !replica.log.isPending(wanted.key)) this.#fetch(index, wanted, replica, post);
@@ -100,6 +100,11 @@ export class ReadBatch {
   }
 }
 
+/** Until its losses are marked, an abandoned chain would show them as holes or as old data. */
+function readablePost({ post }: Replica): Post | undefined {
+  return post?.chain.abandonedAt === undefined ? post : undefined;
+}
+
 function none(error: unknown): readonly ReadResult[] {
   expectFault(error);
   return [];
@@ -112,7 +117,8 @@ export async function listRange(
   end: ByteString,
   limit: number,
 ): Promise<readonly ChunkSummary[]> {
-  const { post, log, store, node } = replica;
+  const { log, store, node } = replica;
+  const post = readablePost(replica);
   if (!post?.serving) throw new Fault("NotServing", `${node.id} is not serving it`);
   if (log.anyPendingIn(start, end)) await post.catchUp();
   const chunks = store.list(start, end, limit);

@@ -2,7 +2,7 @@ import { serving } from "../chain/routing-view.ts";
 import { expectFault, Fault } from "../core/errors.ts";
 import { bool, decode, encode, struct, u32 } from "../core/layout.ts";
 import { Backoff } from "../core/retry.ts";
-import type { Version } from "../core/version.ts";
+import { makeVersion, type Version } from "../core/version.ts";
 import type { ChunkEngine, TargetStore } from "../engine/contract.ts";
 import type { LocalState, TargetReport } from "../protocol/manager.ts";
 import type { Probed } from "../protocol/replication.ts";
@@ -92,6 +92,7 @@ export class Replica {
     const target = chain.targets.find(({ node }) => node === this.node.id);
     // A state that was given to an earlier formatting of the disk is not this target's.
     this.#state = target?.incarnation === this.engine.incarnation ? target.state : "offline";
+    if (this.#isRelied && this.#chainVersion < (chain.abandonedAt ?? 0)) this.#foundHistory(chain);
     this.#chain = chain;
     this.#chainVersion = chain.version;
     this.#takePost(chain).catch(expectFault);
@@ -101,7 +102,8 @@ export class Replica {
   report(): TargetReport | undefined {
     const state = this.#localState();
     if (this.#chain === undefined || (state === "up-to-date" && this.#state === "serving")) return undefined;
-    return { chain: this.#chain.id, chainVersion: this.#chain.version, state, sync: this.#resync?.progress };
+    const { id: chain, version: chainVersion } = this.#chain;
+    return { chain, chainVersion, state, whole: this.#whole, sync: this.#resync?.progress };
   }
 
   /** Runs the post until nothing more can be done. Calls from within it only ask for another round. */
@@ -143,8 +145,19 @@ export class Replica {
     this.log.close();
   }
 
+  /** The chain takes this target for a complete copy. */
+  get #isRelied(): boolean {
+    return this.#state === "serving" || this.#state === "lastsrv";
+  }
+
+  /** An abandoned chain starts from whatever is here, under a version that no other log has. */
+  #foundHistory(chain: Chain): void {
+    this.log.restart(makeVersion(chain.version, 0, 0));
+    this.#setWhole(true);
+  }
+
   #localState(): LocalState {
-    if (this.#state === "serving" || this.#state === "lastsrv") {
+    if (this.#isRelied) {
       if (!this.#whole) return "offline";
       return this.#post === undefined ? "online" : "up-to-date";
     }

@@ -75,9 +75,9 @@ export class Resync {
     const replica = this.#replica;
     const { node, log } = replica;
     const limit = node.limits.pageChunks;
-    const { chain, source } = this.#source();
+    const { chain, sources } = this.#sources();
     const request = { chain: chain.id, chainVersion: chain.version, committed: log.committed, start, limit };
-    const { committed, chunks: theirs } = await node.copying.call(source, digest, request, {
+    const { committed, chunks: theirs } = await node.copying.call(must(sources[0]), digest, request, {
       timeoutMs: COPY_TIMEOUT_MS,
     });
     this.#checkSource(request.committed, committed);
@@ -111,7 +111,7 @@ export class Resync {
   /** Resolves once the chunk is right. */
   async #copy(key: ByteString, length: number): Promise<void> {
     const { log, node } = this.#replica;
-    const { chain, source } = this.#source();
+    const { chain, sources } = this.#sources();
     // A live update has been applied to the right base. It may yet be dropped, and the base is right then too.
     if (log.isPending(key)) return;
     const copy: Copy = { key, overtaken: false };
@@ -122,22 +122,25 @@ export class Resync {
     };
     this.#copies.add(copy);
     try {
-      const installed = await copyChunk(this.#replica, { chain, source, key, length, wanted });
-      if (installed !== undefined) {
+      for (const source of sources) {
+        const copied = await copyChunk(this.#replica, { chain, source, key, length, wanted });
+        if (copied === undefined && !copy.overtaken) throw new Fault("Busy", "the chunk changed while it was copied");
+        if (copied === undefined) return node.host.metrics.count("resync_copy_overtaken");
         this.progress.copiedChunks++;
-        this.progress.copiedBytes += installed.image?.data.length ?? 0;
-        node.host.metrics.count("resync_copied_bytes", installed.image?.data.length ?? 0);
-      } else if (copy.overtaken) node.host.metrics.count("resync_copy_overtaken");
-      else throw new Fault("Busy", "the chunk changed while it was copied");
+        this.progress.copiedBytes += copied.bytes;
+        node.host.metrics.count("resync_copied_bytes", copied.bytes);
+        if (copied.whole) return;
+      }
     } finally {
       this.#copies.delete(copy);
     }
   }
 
-  #source(): { chain: Chain; source: string } {
+  /** The predecessor comes first. The others are asked only for pages that it has lost. */
+  #sources(): { chain: Chain; sources: string[] } {
     const { post } = this.#replica;
-    if (this.#cancelled || post?.predecessor === undefined) throw new Fault("NotServing", "it is not syncing now");
-    return { chain: post.chain, source: post.predecessor };
+    if (this.#cancelled || post === undefined) throw new Fault("NotServing", "it is not syncing now");
+    return { chain: post.chain, sources: post.siblings.toReversed() };
   }
 
   /** What the source said must hold at some point that this target's log passed since it asked. */

@@ -1,0 +1,51 @@
+/** What must hold of a cluster at rest. These look inside the targets, past the protocol. */
+import assert from "node:assert/strict";
+import { checksum } from "../../src/core/checksum.ts";
+import { formatVersion } from "../../src/core/version.ts";
+import type { AuditedEngine } from "../../src/engine/contract.ts";
+import { END_OF_CHUNK_KEYS } from "../../src/protocol/chunks.ts";
+import type { Replica } from "../../src/storage/replica.ts";
+import type { SimCluster } from "./cluster.ts";
+
+const replicasOf = (cluster: SimCluster, chain: number) => cluster.members(chain).map((node) => node.replica(chain));
+
+export function isQuiet(cluster: SimCluster): boolean {
+  return cluster.storage.every(({ replicas }) => replicas.every(({ log }) => log.entries.length === 0));
+}
+
+/** Every chunk with the checksum of its verified bytes, as of this call. */
+export function contents({ store }: Replica): Promise<string[]> {
+  const describe = async ({ key }: { key: string }) => {
+    const image = await store.exportChunk(key);
+    assert(image, "a listed chunk exists");
+    const { version, attributes, data, lost } = image;
+    const line = JSON.stringify([key, formatVersion(version), attributes, data.length, checksum(data), { lost }]);
+    image.release();
+    return line;
+  };
+  return Promise.all(store.list("\0", END_OF_CHUNK_KEYS, 1e6).map(describe));
+}
+
+/** The world must be running. */
+export async function checkReplicasAgree(cluster: SimCluster): Promise<void> {
+  while (!isQuiet(cluster)) await cluster.world.sleep(5);
+  const chains = cluster.routing.chains.map(async ({ id }) => {
+    const [first, ...others] = await Promise.all(replicasOf(cluster, id).map(contents));
+    for (const other of others) assert.deepEqual(other, first, `the replicas of chain ${id} differ`);
+  });
+  await Promise.all(chains);
+}
+
+/** The chunks that hold data, on any target. */
+export function chunksWithData(cluster: SimCluster): number {
+  const chunks = cluster.storage.flatMap(({ replicas }) =>
+    replicas.flatMap(({ store }) => store.list("\0", END_OF_CHUNK_KEYS, 1e6)),
+  );
+  return chunks.filter(({ length }) => length > 0).length;
+}
+
+/** The blocks in use on all disks. Fails if one has no owner, or two. */
+export function auditBlocks(cluster: SimCluster): number {
+  const audits = cluster.storage.flatMap(({ bays }) => bays.map(({ engine }) => (engine as AuditedEngine).audit()));
+  return audits.reduce((sum, { blocks, blocksInTransit }) => sum + blocks + blocksInTransit, 0);
+}

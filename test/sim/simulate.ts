@@ -1,0 +1,115 @@
+/** One seed: a cluster of its own shape, a workload, a storm of faults, and then the checks. */
+import assert from "node:assert/strict";
+import { KiB, MiB } from "../../src/core/bytes.ts";
+import { auditBlocks, checkReplicasAgree, chunksWithData } from "./checks.ts";
+import { ChunkLoad } from "./chunk-load.ts";
+import { type Shape, SimCluster } from "./cluster.ts";
+import { FileLoad } from "./file-load.ts";
+import { History } from "./history.ts";
+import { Nemesis } from "./nemesis.ts";
+import type { SeededRandom } from "./random.ts";
+import { Workers } from "./workers.ts";
+import { World } from "./world.ts";
+
+const RECOVERY_LIMIT_MS = 30_000;
+/** A dead client's files are kept until its session has expired. */
+const COLLECTION_LIMIT_MS = 90_000;
+const SCRUB_PAUSE_MS = 4000;
+
+export interface Run {
+  readonly operations: number;
+  readonly faults: number;
+  readonly digest: string;
+  readonly counts: ReadonlyMap<string, number>;
+}
+
+function drawShape(random: SeededRandom): Partial<Shape> {
+  const replicas = random.pick([1, 2, 2, 3, 3, 3, 3, 3, 4]);
+  const nodes = replicas + random.pick([0, 0, 1]);
+  return {
+    replicas,
+    nodes,
+    disksPerNode: nodes <= 3 ? random.pick([1, 1, 2]) : 1,
+    chainsPerDisk: 1,
+    managers: random.pick([1, 1, 2, 3]),
+    metas: random.pick([1, 2]),
+    chunkSize: random.pick([4 * KiB, 16 * KiB]),
+    limits: {
+      pendingUpdates: random.pick([1, 4, 16]),
+      mergedBytes: random.pick([8 * KiB, MiB]),
+      admittedBytes: random.pick([24 * KiB, MiB, MiB]),
+      retryMemoryMs: random.pick([3000, 600_000, 600_000]),
+      pageChunks: random.pick([2, 8, 512]),
+      resyncCopies: random.pick([1, 16]),
+      resyncBytesPerSecond: random.pick([MiB, 400 * MiB]),
+      firstScrubMs: random.between(0, SCRUB_PAUSE_MS),
+      scrubPauseMs: SCRUB_PAUSE_MS,
+      replacementCheckMs: 500,
+    },
+    sizes: { smallBytes: random.pick([KiB, 8 * KiB]) },
+  };
+}
+
+/** Throws if any check fails. */
+export async function simulate(seed: number, log?: (line: string) => void): Promise<Run> {
+  const world = new World(seed, { log });
+  const note = (line: string) => log?.(`${world.now.toFixed(3).padStart(11)} ===== ${line}`);
+  const shape = drawShape(world.random);
+  note(JSON.stringify(shape));
+  const cluster = await SimCluster.start(world, shape);
+  const history = new History(world);
+  const chunks = new ChunkLoad(world, history, cluster.routing.tables[0].chains);
+  const files = new FileLoad(world, history);
+  const workers = new Workers(cluster, chunks, files);
+  const nemesis = new Nemesis(cluster, workers, note);
+  const phase = async (name: string, work: () => Promise<unknown>, limitMs = RECOVERY_LIMIT_MS) => {
+    note(name);
+    await world.run(work, limitMs).catch((error) => {
+      throw new Error(`while ${name}: ${error.message}`, { cause: error });
+    });
+  };
+  const until = async (check: () => unknown, pollMs: number) => {
+    while (!(await check())) await world.sleep(pollMs);
+  };
+
+  await phase("injecting faults", () => nemesis.run(5 + world.random.below(6)), Infinity);
+  nemesis.relent();
+  const recovered = async () => {
+    nemesis.repair();
+    const status = await cluster.status();
+    if (status !== undefined) cluster.observer.routing.accept(status.routing);
+    return status?.healthy && cluster.storage.every(({ service }) => service !== undefined) && nemesis.isSpent;
+  };
+  await phase("waiting for every target to serve", () => until(recovered, 200));
+  await phase("waiting for the clients' last answers", () => workers.stop());
+  // Only a chain that forgets outcomes within seconds may leave a client in doubt.
+  if (shape.limits?.retryMemoryMs !== 3000) assert(!world.metrics.counts.has("client_gave_up"), "a client gave up");
+  if (nemesis.rotted) await phase("scrubbing", () => world.sleep(2 * SCRUB_PAUSE_MS));
+  await phase("comparing replicas", () => checkReplicasAgree(cluster));
+
+  const judge = cluster.spawnClient("judge");
+  await phase("reading everything", () => Promise.all([chunks.readAll(judge.link.chains), files.readAll(judge.files)]));
+  history.check();
+  assert(!world.metrics.counts.has("target_disqualified"), "a target found that it had lost updates");
+
+  const survivors = [...workers.clients, judge];
+  await phase("deleting everything", async () => {
+    await Promise.all([chunks.removeAll(judge.link.chains), files.removeAll(judge.files)]);
+    await Promise.all(survivors.map(({ files }) => files.close()));
+  });
+  const empty = () => chunksWithData(cluster) === 0 && auditBlocks(cluster) === 0;
+  await phase("waiting for every block to be freed", () => until(empty, 500), COLLECTION_LIMIT_MS);
+
+  const processes = [...survivors, ...cluster.nodes].map(({ process }) => process);
+  await phase("stopping", async () => {
+    await Promise.all(cluster.nodes.map(({ service }) => service?.close()));
+    await world.sleep(100);
+  });
+  for (const process of processes) assert.equal(process?.pool.outstanding ?? 0, 0, `${process?.name} leaks buffers`);
+  return {
+    operations: history.operations,
+    faults: nemesis.injected,
+    digest: world.digest,
+    counts: world.metrics.counts,
+  };
+}

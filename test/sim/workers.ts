@@ -1,0 +1,79 @@
+import type { ChunkLoad } from "./chunk-load.ts";
+import type { SimClient, SimCluster } from "./cluster.ts";
+import type { FileLoad } from "./file-load.ts";
+
+/** Far longer than any fault lasts, so giving up is a failure of the cluster. */
+const PATIENCE_MS = 60_000;
+const RUSH_MS = 30;
+
+/** The clients and what they run. Most work is done in rushes, so that faults strike while requests are in flight. */
+export class Workers {
+  readonly clients: SimClient[] = [];
+  readonly #cluster: SimCluster;
+  readonly #chunks: ChunkLoad;
+  readonly #files: FileLoad;
+  readonly #loops = new Map<SimClient, Promise<unknown>>();
+  readonly #sleepers = new Set<() => void>();
+  readonly #fileShare: number;
+  readonly #thinkMs: number;
+  #rushUntil = 0;
+  #spawned = 0;
+  #stopped = false;
+
+  constructor(cluster: SimCluster, chunks: ChunkLoad, files: FileLoad) {
+    const { random } = cluster.world;
+    this.#cluster = cluster;
+    this.#chunks = chunks;
+    this.#files = files;
+    this.#fileShare = random.pick([0, 0.1, 0.2, 0.6]);
+    this.#thinkMs = random.pick([100, 200, 400]);
+    for (let count = 2 + random.below(2); count > 0; count--) this.#spawn();
+    cluster.observer.routing.onChange(() => this.rush());
+  }
+
+  rush(): void {
+    this.#rushUntil = this.#cluster.world.now + RUSH_MS;
+    for (const wake of this.#sleepers) wake();
+  }
+
+  /** Kills a client in whatever it is doing, and starts another. */
+  replace(client: SimClient): void {
+    client.process.kill();
+    this.clients.splice(this.clients.indexOf(client), 1);
+    this.#loops.delete(client);
+    this.#spawn();
+  }
+
+  /** Resolves once every operation of a living client has returned. */
+  async stop(): Promise<void> {
+    this.#stopped = true;
+    this.rush();
+    await Promise.all(this.#loops.values());
+  }
+
+  #spawn(): void {
+    const { random } = this.#cluster.world;
+    const options = { patienceMs: PATIENCE_MS, writeDelayMs: random.pick([1, 50]), dirtyBytes: 32 * 1024 };
+    const client = this.#cluster.spawnClient(`client-${++this.#spawned}`, options);
+    this.clients.push(client);
+    this.#loops.set(client, Promise.all(Array.from({ length: 2 + random.below(2) }, () => this.#work(client))));
+  }
+
+  async #work({ process, link, files }: SimClient): Promise<void> {
+    const { world } = this.#cluster;
+    while (!this.#stopped) {
+      await new Promise<void>((resolve) => {
+        const start = () => process.host.clock.after(world.random.between(0, 1), resolve);
+        if (world.now < this.#rushUntil) return void start();
+        const wake = (): void => {
+          timer.cancel();
+          this.#sleepers.delete(wake);
+          start();
+        };
+        const timer = world.after(world.random.between(0, this.#thinkMs), wake);
+        this.#sleepers.add(wake);
+      });
+      await (world.random.chance(this.#fileShare) ? this.#files.step(files) : this.#chunks.step(link.chains));
+    }
+  }
+}
