@@ -1,7 +1,7 @@
 import { randomBytes } from "node:crypto";
 import { mkdirSync, symlinkSync, writeFileSync } from "node:fs";
 import { afterAll, beforeAll, expect, test } from "vitest";
-import { COMMAND, expectRefusal, needsFuse, Sandbox, until } from "../e2e/harness.ts";
+import { COMMAND, expectRefusal, needsFuse, needsProgram, Sandbox, until } from "../e2e/harness.ts";
 
 const MiB = 2 ** 20;
 const box = new Sandbox();
@@ -115,7 +115,8 @@ test("a reader that leaves early gets no complaint", async () => {
   expect(outcome).toEqual({ code: 0, stdout: "5\n", stderr: "" });
 });
 
-test("a terminal gets progress, and names that cannot drive it", async () => {
+test("a terminal gets progress, and names that cannot drive it", async (t) => {
+  needsProgram(t, "script");
   const name = "\x1b[2Jwipe\u202e";
   mkdirSync(box.path("hostile"));
   writeFileSync(box.path(`hostile/${name}`), "12345");

@@ -189,6 +189,7 @@ test("a stopped cluster refuses newer formats, lost metadata and taken ports, an
 
 test("without FUSE, up says why and serves the rest, and mount fails", async (t) => {
   needsRoot(t);
+  needsFuse(t);
   const box = sandbox();
   const bareDev = "touch null && mount --bind /dev/null null && mount -t tmpfs none /dev && touch /dev/null";
   const script = `${bareDev} && mount --bind null /dev/null && exec "$@"`;

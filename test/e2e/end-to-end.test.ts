@@ -1,21 +1,34 @@
 import { randomBytes } from "node:crypto";
 import { appendFileSync, writeFileSync } from "node:fs";
 import { expect, test } from "vitest";
-import { DRIVERS, needsFuse, REPOSITORY, sandbox, until, untilPrinted } from "./harness.ts";
+import { isFault } from "../../src/core/errors.ts";
+import { createHost } from "../../src/sys/system.ts";
+import { DRIVERS, GIT, needs, needsFuse, needsProgram, REPOSITORY, sandbox, until, untilPrinted } from "./harness.ts";
 
 const MiB = 2 ** 20;
 const SLOW = { timeoutMs: 240_000 };
-const GIT = "git -c user.name=Test -c user.email=test@example.invalid -c commit.gpgsign=false";
 
 /** Every name with its type, mode and link target, then every file's digest. */
 const manifest = (dir: string) =>
   `cd ${dir} && find . -printf '%p %y %m %l\\n' | sort && find . -type f -print0 | sort -z | xargs -0 sha1sum`;
+
+function isAllowed(driver: (typeof DRIVERS)[number]) {
+  try {
+    createHost({ driver }).close();
+    return true;
+  } catch (error) {
+    if (!isFault(error, "Unsupported")) throw error;
+    return false;
+  }
+}
 
 for (const driver of DRIVERS) {
   test(`${driver}: a source tree, a 1 GiB file and a git clone survive down and up`, {
     timeout: 480_000,
   }, async (t) => {
     needsFuse(t);
+    needs(t, `the ${driver} driver`, isAllowed(driver));
+    needsProgram(t, "git");
     const box = sandbox({ CATENA_DRIVER: driver });
     for (let i = 0; i < 64; i++) appendFileSync(box.path("big"), randomBytes(16 * MiB));
     await box.sh(`
@@ -40,6 +53,7 @@ for (const driver of DRIVERS) {
 
   test(`${driver}: SIGKILL of every process loses nothing that was synced`, async (t) => {
     needsFuse(t);
+    needs(t, `the ${driver} driver`, isAllowed(driver));
     const box = sandbox({ CATENA_DRIVER: driver });
     const recordSize = 70_001;
     writeFileSync(box.path("source"), randomBytes(64 * MiB));

@@ -14,6 +14,8 @@ export const REPOSITORY = fileURLToPath(new URL("../..", import.meta.url));
 export const COMMAND = join(REPOSITORY, "bin/catena.js");
 export const DRIVERS = ["uring", "plain"] as const;
 
+export const GIT = "git -c user.name=Test -c user.email=test@example.invalid -c commit.gpgsign=false";
+
 const TIMEOUT_MS = 60_000;
 
 type Environment = Record<string, string | undefined>;
@@ -54,6 +56,15 @@ export function needsFuse(context: TestContext) {
     usable = false;
   }
   needs(context, "access to /dev/fuse", usable);
+}
+
+export function needsProgram(context: TestContext, name: string) {
+  const folders = (process.env.PATH ?? "").split(":");
+  needs(
+    context,
+    name,
+    folders.some((folder) => fs.existsSync(join(folder, name))),
+  );
 }
 
 export function needsRoot(context: TestContext) {

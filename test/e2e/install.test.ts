@@ -2,7 +2,7 @@
 import { cpSync, existsSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, test } from "vitest";
-import { needsFuse, REPOSITORY, type Sandbox, sandbox, untilPrinted } from "./harness.ts";
+import { GIT, needsFuse, needsProgram, REPOSITORY, type Sandbox, sandbox, untilPrinted } from "./harness.ts";
 
 const SOURCES = ["bin", "src", "docs", "package.json", "package-lock.json", "tsconfig.json", ".npmrc", ".gitignore"];
 const SLOW = { timeoutMs: 300_000 };
@@ -55,9 +55,9 @@ test("the package from npm pack mounts, and runs the README's program", OPTIONS,
 
 test("so does the package from a git URL", OPTIONS, async (t) => {
   needsFuse(t);
+  needsProgram(t, "git");
   const box = await newcomer();
-  const git = "git -c user.name=Test -c user.email=test@example.invalid -c commit.gpgsign=false";
-  await box.sh(`cd checkout && git init -q && git add . && ${git} commit -qm Sources`);
+  await box.sh(`cd checkout && git init -q && git add . && ${GIT} commit -qm Sources`);
   await expectWorkingInstall(box, `git+file://${box.path("checkout")}`);
 });
 

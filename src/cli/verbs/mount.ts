@@ -3,7 +3,7 @@ import { readClusterFile } from "../../files/cluster-file.ts";
 import { whyNoFuse } from "../../fuse/mount-point.ts";
 import { onStopSignal } from "../job.ts";
 import { checkFreeMountPoint, spawnMount } from "../mounts.ts";
-import { say } from "../terminal.ts";
+import { complain, say } from "../terminal.ts";
 
 export async function run(given: string, flags: { cluster?: string; detach?: boolean }): Promise<void> {
   const cluster = await readClusterFile(flags.cluster);
@@ -16,6 +16,6 @@ export async function run(given: string, flags: { cluster?: string; detach?: boo
   const running = await runMount({ role: "mount", cluster, path }, openLog(process.stderr.fd));
   onStopSignal(running.stop);
   say(`Mounted at ${path}. Unmount it with Ctrl-C.`);
-  await running.ended;
+  await running.ended.catch(complain);
   process.exit();
 }
