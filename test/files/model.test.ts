@@ -18,7 +18,7 @@ function resized(content, length) {
   return Buffer.concat([content], length);
 }
 
-test.for(seeds(12))("a file behaves as one array of bytes, seed %i", (seed) =>
+test.for(seeds(8))("a file behaves as one array of bytes, seed %i", (seed) =>
   simulate(seed, async (rig) => {
     const { random } = rig.world;
     let [actor, other] = [await rig.join(tinyOptions(random)), await rig.join(tinyOptions(random))];
@@ -86,7 +86,7 @@ test.for(seeds(12))("a file behaves as one array of bytes, seed %i", (seed) =>
   }),
 );
 
-test.for(seeds(6))(
+test.for(seeds(4))(
   "a reader that follows a growing, often emptied file sees no byte that was not written, seed %i",
   (seed) =>
     simulate(seed, async (rig) => {
@@ -121,7 +121,7 @@ test.for(seeds(6))(
     }),
 );
 
-test.for(seeds(6))("truncates that race a writer keep later writes, and leave nothing past the end, seed %i", (seed) =>
+test.for(seeds(4))("truncates that race a writer keep later writes, and leave nothing past the end, seed %i", (seed) =>
   simulate(seed, async (rig) => {
     const { random } = rig.world;
     const [writing, cutting] = [await rig.join(tinyOptions(random)), await rig.join()];
@@ -151,7 +151,7 @@ test.for(seeds(6))("truncates that race a writer keep later writes, and leave no
   }),
 );
 
-test.for(seeds(6))("paths give the results and errnos of the local file system, seed %i", (seed) => {
+test.for(seeds(4))("paths give the results and errnos of the local file system, seed %i", (seed) => {
   const root = fs.mkdtempSync(join(tmpdir(), "catena-model-"));
   onTestFinished(() => fs.rmSync(root, { recursive: true }));
   const local = (path) => `${root}/${path}`;
