@@ -124,21 +124,32 @@ export class Head {
       draft.segments + call.bulk.length <= MAX_BATCH_LENGTH &&
       draft.bytes + bytes <= node.limits.mergedBytes;
 
+    const freePayloads = (): void => {
+      for (const release of kept) release();
+    };
+
     let next: Request | undefined;
     do {
       const taken = must(this.#queue.shift());
       const { segments } = draft;
-      this.#take(draft, taken);
+      try {
+        this.#take(draft, taken);
+      } catch (error) {
+        const fault = expectFault(error);
+        this.#fail(taken, fault);
+        if (fault.code !== "BadChecksum") {
+          freePayloads();
+          throw fault;
+        }
+        node.host.metrics.count("update_bad_payload");
+      }
       if (draft.segments > segments) kept.push(taken.call.keep());
       next = this.#queue[0];
     } while (this.#isFree(next) && fits(next));
 
     if (kept.length > 1) node.host.metrics.count("update_merged");
     const update = draft.finish();
-    if (update === undefined) return;
-    log.append(update, () => {
-      for (const release of kept) release();
-    });
+    if (update !== undefined) log.append(update, freePayloads);
   }
 
   #take(draft: Draft, to: Request): void {
@@ -154,15 +165,10 @@ export class Head {
       if (draft.weight === 0) this.#reply(to, earlier);
       else this.#answers.push({ to, outcome: earlier, after: draft.version });
     } else {
-      try {
-        // A refusal is recorded too, so it passes down the chain and cannot come from a stale head.
-        const outcome = draft.apply(request, call.bulk, full);
-        remember(draft, request, outcome);
-        this.#answers.push({ to, outcome, after: draft.version });
-      } catch (error) {
-        metrics.count("update_bad_payload");
-        this.#fail(to, expectFault(error));
-      }
+      // A refusal is recorded too, so it passes down the chain and cannot come from a stale head.
+      const outcome = draft.apply(request, call.bulk, full);
+      remember(draft, request, outcome);
+      this.#answers.push({ to, outcome, after: draft.version });
     }
   }
 

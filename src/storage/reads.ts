@@ -49,8 +49,9 @@ export class ReadBatch {
 
   #fetch(index: number, wanted: WireRead, replica: Replica, post: Post): void {
     const { key, offset, length, mode } = wanted;
-    if (replica.post !== post) this.#finish(index, NOT_SERVING);
-    else if (replica.store.get(key) === undefined) this.#vouch(index, wanted, post, ABSENT, NO_BYTES);
+    const found = replica.post === post ? exists(replica, key) : undefined;
+    if (found === undefined) this.#finish(index, NOT_SERVING);
+    else if (!found) this.#vouch(index, wanted, post, ABSENT, NO_BYTES);
     else {
       replica.store.read(key, offset, length, mode === "verify", (bytes) => {
         if (bytes instanceof Fault) return this.#finish(index, bytes.code === "Corrupt" ? CORRUPT : NOT_SERVING);
@@ -103,6 +104,16 @@ export class ReadBatch {
 /** Until its losses are marked, an abandoned chain would show them as holes or as old data. */
 function readablePost({ post }: Replica): Post | undefined {
   return post?.chain.abandonedAt === undefined ? post : undefined;
+}
+
+/** Undefined if the disk fails. The batch's reads of other disks go on. */
+function exists({ store }: Replica, key: ByteString): boolean | undefined {
+  try {
+    return store.get(key) !== undefined;
+  } catch (error) {
+    expectFault(error);
+    return undefined;
+  }
 }
 
 function none(error: unknown): readonly ReadResult[] {

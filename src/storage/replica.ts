@@ -37,6 +37,8 @@ export class Replica {
   #verified = false;
   #post: Post | undefined;
   #resync: Resync | undefined;
+  /** Resolves when nothing that an earlier resync fetched can still land. */
+  #copiesEnded = Promise.resolve();
   #advancing = false;
   #changed = false;
 
@@ -111,9 +113,14 @@ export class Replica {
     this.#changed = true;
     if (this.#advancing) return;
     this.#advancing = true;
-    while (this.#changed) {
-      this.#changed = false;
-      this.#post?.advance();
+    try {
+      while (this.#changed) {
+        this.#changed = false;
+        this.#post?.advance();
+      }
+    } catch (error) {
+      // The disk has failed, and its engine says so itself.
+      expectFault(error);
     }
     this.#advancing = false;
   }
@@ -123,10 +130,7 @@ export class Replica {
     this.#setWhole(false);
     this.log.restart(committed);
     this.node.host.metrics.count("resync_started");
-    this.#resync = new Resync(this, () => {
-      this.#resync = undefined;
-      this.#setWhole(true);
-    });
+    this.#resync = new Resync(this, this.#copiesEnded, () => this.#setWhole(true));
   }
 
   /** This copy is not what the chain takes it for. It stops, and the manager has it resynced. */
@@ -140,7 +144,7 @@ export class Replica {
 
   close(): void {
     this.#leavePost();
-    this.#resync?.cancel();
+    void this.#resync?.cancel();
     this.#chain = undefined;
     this.log.close();
   }
@@ -202,7 +206,7 @@ export class Replica {
   }
 
   #setWhole(whole: boolean): void {
-    this.#resync?.cancel();
+    this.#copiesEnded = Promise.all([this.#copiesEnded, this.#resync?.cancel()]).then(() => {});
     this.#resync = undefined;
     this.#whole = whole;
     this.#saveNote().then(() => this.node.announce(), expectFault);

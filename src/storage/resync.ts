@@ -28,14 +28,21 @@ export class Resync {
   readonly #replica: Replica;
   readonly #copies = new Set<Copy>();
   #cancelled = false;
+  #onIdle: (() => void) | undefined;
 
-  constructor(replica: Replica, onDone: () => void) {
+  /** It compares nothing until `after` resolves. */
+  constructor(replica: Replica, after: Promise<void>, onDone: () => void) {
     this.#replica = replica;
-    void this.#run(onDone);
+    void after.then(() => this.#run(onDone));
   }
 
-  cancel(): void {
+  /** Resolves when its last copy has ended. */
+  async cancel(): Promise<void> {
     this.#cancelled = true;
+    if (this.#copies.size === 0) return;
+    await new Promise<void>((resolve) => {
+      this.#onIdle = resolve;
+    });
   }
 
   /** Replaces the chunks that a live update builds on. Their source cannot commit that update before this target. */
@@ -133,6 +140,7 @@ export class Resync {
       }
     } finally {
       this.#copies.delete(copy);
+      if (this.#copies.size === 0) this.#onIdle?.();
     }
   }
 

@@ -1,6 +1,6 @@
 import { type ByteString, keyAfter, MiB } from "../core/bytes.ts";
 import type { Timer } from "../core/clock.ts";
-import { Fault } from "../core/errors.ts";
+import { expectFault, Fault } from "../core/errors.ts";
 import { END_OF_CHUNK_KEYS, FIRST_USER_KEY } from "../protocol/chunks.ts";
 import type { NodeContext } from "./context.ts";
 import { OVERHEAD_BYTES } from "./limits.ts";
@@ -34,7 +34,9 @@ export class Scrubber {
     const replicas = [...this.#replicas.values()];
     // A node that is restarted often would otherwise never reach its last targets.
     const first = host.random.below(Math.max(1, replicas.length));
-    for (const replica of [...replicas.slice(first), ...replicas.slice(0, first)]) await this.#scrub(replica);
+    for (const replica of [...replicas.slice(first), ...replicas.slice(0, first)]) {
+      await this.#scrub(replica).catch(expectFault);
+    }
     if (this.#closed) return;
     host.metrics.count("scrub_finished");
     this.#timer = host.clock.after(limits.scrubPauseMs, () => this.#pass());
