@@ -1,3 +1,4 @@
+import { encodeUtf8 } from "../core/bytes.ts";
 import { every, type Timer } from "../core/clock.ts";
 import { expectFault, Fault } from "../core/errors.ts";
 import { type Kv, transact } from "../kv/kv.ts";
@@ -116,7 +117,9 @@ export class Primary {
       const { id, role, address } = info;
       if (isRouted(role) && nodes.get(id)?.address !== address) nodes.set(id, { id, role, address, state: "up" });
     }
-    return [...nodes.values()].map((node) => {
+    // In the order that the KV gives them back, so that one version is always one routing.
+    const sorted = [...nodes.values()].sort((a, b) => (encodeUtf8(a.id) < encodeUtf8(b.id) ? -1 : 1));
+    return sorted.map((node) => {
       const up = this.roster.isUp(node.role, node.id);
       return up === undefined || up === (node.state === "up") ? node : { ...node, state: up ? "up" : "down" };
     });
