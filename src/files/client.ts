@@ -2,11 +2,10 @@
 import type { ClusterLink } from "../chain/link.ts";
 import type { ByteString } from "../core/bytes.ts";
 import { expectFault } from "../core/errors.ts";
-import { retry } from "../core/retry.ts";
 import { type ClusterStatus, clusterSpace, clusterStatus, type Space } from "../protocol/manager.ts";
 import type { Changed, Inode, RenameMode, RequestOf, ResponseOf, Step } from "../protocol/meta.ts";
 import * as meta from "../protocol/meta.ts";
-import type { Method } from "../rpc/method.ts";
+import { askManager } from "./ask-manager.ts";
 import { type FileContext, type FileOptions, makeContext } from "./context.ts";
 import { expectFile, type FileInode } from "./file-state.ts";
 import { type Access, type ContentStamp, Handle } from "./handle.ts";
@@ -183,11 +182,11 @@ export class FileClient {
   }
 
   statfs(): Promise<Space> {
-    return this.#askManager(clusterSpace);
+    return askManager(this.link, clusterSpace, undefined);
   }
 
   status(): Promise<ClusterStatus> {
-    return this.#askManager(clusterStatus);
+    return askManager(this.link, clusterStatus, undefined);
   }
 
   /** Closes every handle, then fails with the first fault among them, if any. The link stays open. */
@@ -201,11 +200,6 @@ export class FileClient {
     await this.#context.session.close();
     this.#context.meta.close();
     for (const close of closes) if (close.status === "rejected") throw close.reason;
-  }
-
-  #askManager<Response>(method: Method<undefined, Response>): Promise<Response> {
-    const { host, manager, patienceMs } = this.link;
-    return retry(host.clock, patienceMs, "the cluster's manager", () => manager.call(method, undefined));
   }
 
   /** `writeHandle` is the session's handle, if `reply` made one. */

@@ -16,7 +16,8 @@ import type { Store } from "./store.ts";
 
 /** A file takes at most two changes on a chain, so a batch is one update to each. */
 const FILES_PER_BATCH = 256;
-const LAST_GENERATION = Number.MAX_SAFE_INTEGER;
+/** The fence of a deleted file. */
+export const LAST_GENERATION = Number.MAX_SAFE_INTEGER;
 
 interface Job {
   readonly key: ByteString;

@@ -17,6 +17,10 @@ import type { Store } from "./store.ts";
 
 const CUTS_AT_ONCE = 64;
 
+export function workingGeneration(cut: Cut): number {
+  return cut.generation - 1;
+}
+
 export class Cuts {
   readonly #store: Store;
   readonly #chains: Chains;
@@ -71,7 +75,7 @@ export class Cuts {
 
   async #cutChain(chain: number, place: number, record: InodeRecord, cut: Cut): Promise<void> {
     const key = fenceKey(record.inode.id);
-    const working = cut.generation - 1;
+    const working = workingGeneration(cut);
     const trims = cut.trims ? trimming(record, place) : [];
     const update = (generation: number) =>
       this.#chains.update(

@@ -77,7 +77,7 @@ export async function sync(space: Namespace, request: RequestOf<typeof Meta.sync
   const { id, handle, written, mtime } = request;
   checkCount(written, MAX_LIST_LENGTH, "reports of writes");
   checkTime(mtime);
-  let record = await loadFile(space, await fileWrittenBy(space, id.session, handle));
+  let record = settled(await fileWrittenBy(space, id.session, handle));
   const file = fileOf(record);
   let { length } = record.inode;
   for (const { generation, end } of written) {
@@ -119,18 +119,23 @@ async function resize(
   checkCount(quiet, MAX_LIST_LENGTH, "handles");
   // The reply has the new generation, which an expired writer must not learn.
   const files = await Promise.all(Array.from(new Set(quiet), (handle) => fileWrittenBy(space, session, handle)));
-  if (files.some((id) => id !== record.inode.id)) throw new Fault("BadHandle", "the handle is on another file");
+  if (files.some(({ inode }) => inode.id !== record.inode.id))
+    throw new Fault("BadHandle", "the handle is on another file");
   return setLength(space, record, length, fileOf(record).writers > files.length);
 }
 
-async function fileWrittenBy(space: Namespace, session: ByteString, handle: number): Promise<number> {
+async function fileWrittenBy(space: Namespace, session: ByteString, handle: number): Promise<InodeRecord> {
   const held = await space.read(HandleRecord, handleKey(session, handle));
   if (held === undefined) {
     space.host.metrics.count("meta_handle_was_expired");
     throw new Fault("SessionExpired", "the file's handle expired while the cluster was out of reach; open it again");
   }
   if (!held.writes) throw new Fault("BadHandle", "the file is not open for writing");
-  return held.inode;
+  const record = await space.load(held.inode);
+  if (held.generation < record.revokedAt) {
+    throw new Fault("SessionExpired", "a chain of this file was abandoned while it was open; open it again");
+  }
+  return record;
 }
 
 async function loadFile(space: Namespace, id: number): Promise<InodeRecord> {

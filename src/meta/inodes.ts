@@ -134,5 +134,5 @@ function blank(id: number, now: Time, wanted: Omit<NewInode, keyof Place>): Inod
     file: undefined,
     directory: undefined,
   };
-  return { inode, handles: 0, target, trimmedAt: 0, ragged: false, fencedPlaces: 0, cut: undefined };
+  return { inode, handles: 0, target, trimmedAt: 0, revokedAt: 0, ragged: false, fencedPlaces: 0, cut: undefined };
 }

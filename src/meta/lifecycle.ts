@@ -40,7 +40,8 @@ export function checkLength({ layout }: FileState, length: number): void {
 
 export function addHandle(space: Namespace, record: InodeRecord, { session, handle, writes }: Handle): InodeRecord {
   space.keepAlive(session);
-  space.write(HandleRecord, handleKey(session, handle), { inode: record.inode.id, writes });
+  const generation = afterCut(record).file?.generation ?? 0;
+  space.write(HandleRecord, handleKey(session, handle), { inode: record.inode.id, writes, generation });
   const counted = { ...record, handles: record.handles + 1 };
   return writes ? withFile(counted, { writers: fileOf(record).writers + 1 }) : counted;
 }
@@ -57,7 +58,17 @@ export function dropHandle(space: Namespace, before: InodeRecord, handle: Handle
   // The other writers' unreported bytes cannot be told from the lost one's, so the trim waits for the last of them.
   const trims = writers === 1;
   space.host.metrics.count(trims ? "meta_lost_writer_trimmed" : "meta_lost_writer_fenced");
-  const length = record.cut?.length ?? record.inode.length;
+  return shutOutWriters(space, record, trims);
+}
+
+/** Fails every write handle that is open now, and takes what they have not reported. */
+export function revokeWriters(space: Namespace, before: InodeRecord): InodeRecord {
+  const record = shutOutWriters(space, before, true);
+  return { ...record, revokedAt: must(record.cut).generation };
+}
+
+function shutOutWriters(space: Namespace, record: InodeRecord, trims: boolean): InodeRecord {
+  const { length } = afterCut(record);
   return { ...beginCut(space, record, { trims, length, ...anywhere(record) }), ragged: !trims };
 }
 
@@ -89,7 +100,6 @@ export function saveOrRetire(space: Namespace, record: InodeRecord): Inode {
   if (record.cut !== undefined) space.kv.clear(cutKey(inode.id));
   if (inode.file !== undefined && (inode.length > 0 || fencedPlaces > 0)) {
     const { places, chunks } = withinLength(record);
-
     space.write(Garbage, garbageKey(DELETED, Math.floor(space.host.clock.wall()), inode.id), {
       layout: inode.file.layout,
       places: Math.max(places, fencedPlaces),

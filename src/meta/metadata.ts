@@ -20,6 +20,7 @@ import type { MetaHost, Namespace } from "./namespace.ts";
 import { Results } from "./results.ts";
 import { SessionWatch } from "./sessions.ts";
 import { Store } from "./store.ts";
+import { surveyChain } from "./survey.ts";
 
 export interface MetaSettings {
   /** Given to the root when the file system is made. */
@@ -121,6 +122,8 @@ export class Metadata {
       if (session !== undefined) space.keepAlive(session);
       return { now: Math.floor(store.host.clock.wall()) };
     });
+
+    handle(Meta.surveyChain, (request) => surveyChain(store, this.#layouts, request));
 
     once(Meta.setattr, (space, request) => setattr(space, request, this.#layouts));
     once(Meta.sync, sync);

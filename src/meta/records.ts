@@ -51,6 +51,8 @@ export const InodeRecord = struct({
   target: byteString,
   /** The generation of the last cut that trimmed. What was written before it no longer sets the length. */
   trimmedAt: u53,
+  /** Write handles opened at an earlier generation are refused: a chain was abandoned under them. */
+  revokedAt: u53,
   /** A lost writer may have left bytes past the length, and the writers that remain keep them from being trimmed. */
   ragged: bool,
   /** This many places of the stripe may hold a fence. */
@@ -59,7 +61,8 @@ export const InodeRecord = struct({
 });
 export type InodeRecord = Value<typeof InodeRecord>;
 
-export const inodeKey = (inode: number): ByteString => `INOD${ordered64(inode)}`;
+export const INODES = "INOD";
+export const inodeKey = (inode: number): ByteString => INODES + ordered64(inode);
 
 // What a directory's entries change lies beside its record and is written without being read, so creates never conflict.
 /** A `Time`: when an entry last changed. It stands for mtime until that is set. */
@@ -76,7 +79,8 @@ export const entryKey = (directory: number, name: ByteString): ByteString => `DE
 export const SESSIONS = "SESS";
 export const sessionKey = (session: ByteString): ByteString => SESSIONS + session;
 
-export const HandleRecord = struct({ inode: u53, writes: bool });
+/** `generation` is the one that a writer was given when it opened the file. */
+export const HandleRecord = struct({ inode: u53, writes: bool, generation: u53 });
 export type HandleRecord = Value<typeof HandleRecord>;
 
 export const handlesPrefix = (session: ByteString): ByteString => `HNDL${session}`;

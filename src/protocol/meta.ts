@@ -16,8 +16,8 @@
  * alone `fsync` needs no request, and the new mtime goes with a later `sync`. Never report an end while a write below
  * it is under way. If a write failed, or was never reported, release the handle as `abandoned`.
  *
- * Holes. An absent or short chunk below the length reads as zeros only if a `getattr` sent after the read shows the
- * same generation, and a length that still covers it. With another generation, read again.
+ * Holes. An absent or short chunk below the length reads as zeros only if a read-only `open` sent after the read shows
+ * the same generation, and a length that still covers it. With another generation, read again.
  */
 import { KiB } from "../core/bytes.ts";
 import {
@@ -320,3 +320,29 @@ export const mknod = metaMethod(
   struct({ ...newEntry, type: oneOf(["file", "fifo", "socket", "character", "block"]), rdev: u32 }),
   Changed,
 );
+
+/** What one chain is meant to hold of a file: the chunks whose index mod `stripe` is `place`, and a fence. */
+export const FileShare = struct({
+  inode: u53,
+  /** Zero once the file is deleted. */
+  length: u53,
+  chunkSize: u32,
+  stripe: u32,
+  place: u32,
+  /** The generation below which the chain must refuse updates. Zero for none. */
+  fence: u53,
+});
+export type FileShare = Value<typeof FileShare>;
+
+/**
+ * A page of the files that lie on a chain, with or without a name. Start with an empty `from`, and go on while there
+ * is a `next`. With `revoke`, for an abandoned chain, their write handles fail from now on with `SessionExpired`, so
+ * that no length comes to cover a write which went with the chain. Without it, nothing changes.
+ */
+export const surveyChain = method({
+  id: 0x413,
+  name: "surveyChain",
+  roles: ["admin"],
+  request: struct({ chain: u32, from: byteString, revoke: bool }),
+  response: struct({ shares: list(FileShare), next: optional(byteString) }),
+});

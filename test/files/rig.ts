@@ -21,7 +21,7 @@ export async function simulate(seed: number, script) {
 const LAYOUT = { table: 1, chunkSize: CHUNK, stripe: 20 };
 
 /** Lets a test see, delay and fail a client's calls, by the name of their method. */
-function tap({ process, link, client, files }) {
+export function tap({ process, link, client, files }) {
   const call = link.caller.call.bind(link.caller);
   const calls: string[] = [];
   const traps = new Map();
