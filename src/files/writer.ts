@@ -154,7 +154,8 @@ export class Writer {
         this.reconciled = Math.max(this.reconciled, known);
       }
     } catch (error) {
-      if (error !== this.#failure) throw error;
+      // A writer that has failed or closed meanwhile has no writes left to account for.
+      if (this.active || !isFault(error)) throw error;
     }
   }
 

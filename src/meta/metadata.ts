@@ -17,7 +17,7 @@ import { Layouts } from "./layouts.ts";
 import { link, rename, rmdir, unlink } from "./links.ts";
 import { getattr, lookup, readdir, readlink, resolve } from "./lookups.ts";
 import type { MetaHost, Namespace } from "./namespace.ts";
-import { Results } from "./results.ts";
+import { Results, requestClock } from "./results.ts";
 import { SessionWatch } from "./sessions.ts";
 import { Store } from "./store.ts";
 import { surveyChain } from "./survey.ts";
@@ -120,7 +120,7 @@ export class Metadata {
     plain(Meta.release, release);
     plain(Meta.renew, async (space, { session }) => {
       if (session !== undefined) space.keepAlive(session);
-      return { now: Math.floor(store.host.clock.wall()) };
+      return { now: await requestClock(space) };
     });
 
     handle(Meta.surveyChain, (request) => surveyChain(store, this.#layouts, request));

@@ -9,6 +9,8 @@ import { HORIZON_KEY, leadingNumber, RESULTS, ResultRecord, resultKey } from "./
 import type { Store } from "./store.ts";
 
 const SWEEP_BATCH = 1024;
+/** A result is kept until the clock passes it. This allows for a clock that was set in the wrong time zone. */
+const MAX_LEAD_MS = 86_400_000;
 
 export class Results {
   readonly #store: Store;
@@ -21,9 +23,6 @@ export class Results {
 
   async once<T>(id: RequestId, layout: Layout<T>, mutation: (space: Namespace) => Promise<T>): Promise<T> {
     checkSession(id.session);
-    if (id.issuedAt > this.#store.host.clock.wall() + this.#retentionMs) {
-      throw new Fault("Invalid", "the request comes from the future; set the clocks of the cluster's machines");
-    }
     const key = resultKey(id);
     const outcome = await this.#store
       .run(async (space) => {
@@ -63,6 +62,15 @@ export class Results {
   }
 }
 
+/** What clients stamp requests with. If the clock is set back, this waits at the horizon, or all would be too old. */
+export async function requestClock(space: Namespace): Promise<number> {
+  return clockAbove(space, (await space.read(u53, HORIZON_KEY, space.kv.snapshot)) ?? 0);
+}
+
+function clockAbove(space: Namespace, horizon: number): number {
+  return Math.max(horizon, Math.floor(space.host.clock.wall()));
+}
+
 async function recall<T>(
   space: Namespace,
   id: RequestId,
@@ -76,6 +84,9 @@ async function recall<T>(
     space.host.metrics.count("meta_result_replayed");
     if (result.kind === "done") return { response: decode(layout, result.response) };
     return new Fault(isFaultCode(result.code) ? result.code : "Internal", result.message);
+  }
+  if (id.issuedAt > clockAbove(space, horizon) + MAX_LEAD_MS) {
+    return new Fault("Invalid", "the request comes from the future; set the clocks of the cluster's machines");
   }
   if (id.issuedAt >= horizon) return undefined;
   space.host.metrics.count("meta_request_too_old");

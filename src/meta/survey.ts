@@ -27,7 +27,8 @@ export async function surveyChain(
   const { from } = request;
   const stage = STAGES.find((prefix) => from < prefixEnd(prefix));
   if (stage === undefined) return { shares: [] };
-  const page = await store.run((space) => space.kv.range(from > stage ? from : stage, prefixEnd(stage), KEYS_PER_PAGE));
+  const start = from.startsWith(stage) ? from : stage;
+  const page = await store.run((space) => space.kv.range(start, prefixEnd(stage), KEYS_PER_PAGE));
   const shares = await Promise.all(
     page.map((pair) => (stage === INODES ? ofInode(store, layouts, request, pair) : ofGarbage(layouts, request, pair))),
   );

@@ -251,7 +251,7 @@ export const release = metaMethod(
   nothing,
 );
 
-/** Tells the service's wall clock, in milliseconds. With `session`, also keeps that session's handles alive. */
+/** Tells the clock for `issuedAt`, in milliseconds. With `session`, also keeps that session's handles alive. */
 export const renew = metaMethod(0x408, "renew", struct({ session: optional(byteString) }), struct({ now: u53 }));
 
 /** Sets the length and mtime, and returns once the chains are cut. `sync` the client's own writes first. */

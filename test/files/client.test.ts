@@ -245,4 +245,30 @@ describe("services that fail", () => {
     await member.cluster.writeFile("/f", "!", { flag: "a" });
     expect((await member.cluster.stat("/f")).size).toBe(CHUNK + 1);
   });
+
+  scenario("changes go on when the services' clocks are set back", async (rig) => {
+    const early = await rig.join();
+    await early.cluster.writeFile("/a", "a");
+    await rig.world.sleep(200_000);
+    const file = await early.cluster.open("/a", "a");
+    await file.write("b");
+    for (const { process } of rig.sim.metas) process.wallOffsetMs -= 8 * 3_600_000;
+    await file.close();
+    const late = await rig.join();
+    await late.cluster.writeFile("/a", "c", { flag: "a" });
+    expect(await late.cluster.readFile("/a", "utf8")).toBe("abc");
+  });
+
+  scenario("a stat does not fail because a writer closed under it", async (rig) => {
+    const [member, other] = [await rig.join(), await rig.join()];
+    const handle = await create(member, "f");
+    await other.client.truncate(handle.inode.id, 5);
+    const letGo = member.hold("sync");
+    const stat = member.client.getattr(handle.inode.id);
+    await rig.world.sleep(100);
+    await handle.close();
+    await rig.world.sleep(100);
+    letGo();
+    expect((await stat).length).toBe(5);
+  });
 });
