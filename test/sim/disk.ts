@@ -304,6 +304,22 @@ export class FakeDevice {
     this.foreignBytes = Math.max(0, this.capacity - this.usedBytes - leaving);
   }
 
+  /** Returns the way back to what is on the medium now, as with a virtual machine's snapshot. It works once. */
+  snapshot(): () => void {
+    const files = Array.from(this.#files, ([name, { durable, durableLength, allocated }]) => {
+      const copy = { durable: new Map(durable), cached: new Map(durable), allocated: new Set(allocated) };
+      return [name, Object.assign(new FakeFile(), copy, { durableLength, length: durableLength })] as const;
+    });
+    const [values, keys, indexBytes] = [new Map(this.#values), [...this.#keys], this.#indexBytes];
+    return () => {
+      this.empty();
+      for (const [name, file] of files) this.#files.set(name, file);
+      for (const [key, value] of values) this.#values.set(key, value);
+      this.#keys = keys;
+      this.#indexBytes = indexBytes;
+    };
+  }
+
   /** As if replaced by a new disk. */
   empty(): void {
     this.crash();
