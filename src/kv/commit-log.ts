@@ -44,6 +44,13 @@ export interface Layer {
   readonly tree: ChangeTree;
 }
 
+/** Where a record lies, with its header. */
+interface Place {
+  readonly file: FileHandle;
+  readonly offset: number;
+  readonly length: number;
+}
+
 export class CommitLog {
   readonly #files: readonly FileHandle[];
   readonly #head: number;
@@ -102,12 +109,15 @@ export class CommitLog {
     for (const file of [this.#fileOf(0), this.#fileOf(1)]) {
       const { size } = await file.stat();
       if (size < FILE_BYTES) await writeAll(file, Buffer.alloc(FILE_BYTES - size), size);
-      // A writer may have died before its flush.
-      await file.datasync();
     }
     this.#forget(folded);
-    while (this.#readRecord());
-    if (this.#position < (this.#readHead() ?? 0)) return false;
+    let last: Place | undefined;
+    for (let place = this.#readRecord(); place; place = this.#readRecord()) last = place;
+    const head = this.#readHead() ?? 0;
+    if (this.#position < head) return false;
+    // Its writer may have died before its flush. Or that failed, and the page cache holds pages that it will never write.
+    if (last && this.#position > head)
+      await writeAll(last.file, readAt(last.file.fd, last.offset, last.length), last.offset);
     this.#publish(this.#position);
     return true;
   }
@@ -129,9 +139,15 @@ export class CommitLog {
     const changes = [...changesIn(tree, "", END_OF_KEYS)];
     const body = encode(Changes, changes);
     const header = { length: body.length, checksum: checksum(body, this.#checksum) };
-    await writeAll(this.#fileOf(this.#epoch), Buffer.concat([encode(Header, header), body]), this.#offset);
-    // In this order, so that if it fails, every process agrees that the record is not there.
-    this.#publish(this.#epoch * EPOCH_BYTES + Math.min(this.#offset + HEADER_BYTES + body.length, EPOCH_BYTES));
+    const file = this.#fileOf(this.#epoch);
+    try {
+      await writeAll(file, Buffer.concat([encode(Header, header), body]), this.#offset);
+      this.#publish(this.#epoch * EPOCH_BYTES + Math.min(this.#offset + HEADER_BYTES + body.length, EPOCH_BYTES));
+    } catch (error) {
+      // The record may be whole in the page cache, where whoever opens the log next would find it.
+      await Promise.allSettled([writeAll(file, Buffer.alloc(HEADER_BYTES), this.#offset)]);
+      throw error;
+    }
     this.#advance(changes, header.length, header.checksum);
   }
 
@@ -169,15 +185,16 @@ export class CommitLog {
   }
 
   /** From the page cache, where a writer has just put it. */
-  #readRecord(): boolean {
-    const { fd } = this.#fileOf(this.#epoch);
-    const header = decode(Header, readAt(fd, this.#offset, HEADER_BYTES));
-    const start = this.#offset + HEADER_BYTES;
-    if (header.length === 0 || start + header.length > fstatSync(fd).size) return false;
-    const body = readAt(fd, start, header.length);
-    if (checksum(body, this.#checksum) !== header.checksum) return false;
+  #readRecord(): Place | undefined {
+    const file = this.#fileOf(this.#epoch);
+    const offset = this.#offset;
+    const header = decode(Header, readAt(file.fd, offset, HEADER_BYTES));
+    const start = offset + HEADER_BYTES;
+    if (header.length === 0 || start + header.length > fstatSync(file.fd).size) return undefined;
+    const body = readAt(file.fd, start, header.length);
+    if (checksum(body, this.#checksum) !== header.checksum) return undefined;
     this.#advance(decode(Changes, body), header.length, header.checksum);
-    return true;
+    return { file, offset, length: HEADER_BYTES + header.length };
   }
 
   #readHead(): number | undefined {

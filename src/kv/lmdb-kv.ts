@@ -46,7 +46,8 @@ export async function openLmdbKv(dir: string): Promise<Kv> {
       overlappingSync: false,
       eventTurnBatching: false,
     });
-    const empty = database.getKeysCount({ limit: 1 }) === 0;
+    // A count would ignore the limit, and visit every key.
+    const empty = [...database.getKeys({ limit: 1 })].length === 0;
     if (!empty) checkFormat(dir, database.get(FORMAT_KEY)?.toString());
     log = await CommitLog.open(dir, empty);
     await prepare(dir, database, log, empty);
@@ -97,6 +98,8 @@ class LmdbKv implements Kv {
   /** Resolves with its failure, if any. */
   #folding: Promise<Fault | undefined> | undefined;
   #closed = false;
+  /** Of the snapshots in use. */
+  readonly #views = new Set<LmdbView>();
 
   constructor(dir: string, database: Database, log: CommitLog) {
     this.#dir = dir;
@@ -114,6 +117,7 @@ class LmdbKv implements Kv {
     this.#closed = true;
     await this.#writing;
     await this.#folding;
+    for (const view of this.#views) view.release();
     await Promise.all([this.#database.close(), this.#log.close()]);
   }
 
@@ -122,9 +126,10 @@ class LmdbKv implements Kv {
     for (let tries = 0; tries < SNAPSHOT_TRIES; tries++) {
       const transaction = database.useReadTransaction();
       if (this.#log.catchUp(foldedEpochs(database, transaction))) {
-        let view: View = new LmdbView(database, transaction);
+        const stored = new LmdbView(database, transaction, this.#views);
+        let view: View = stored;
         for (const { tree } of this.#log.ended) view = new Overlay(view, tree);
-        return { view: new Overlay(view, this.#log.tree), release: () => transaction.done() };
+        return { view: new Overlay(view, this.#log.tree), release: () => stored.release() };
       }
       transaction.done();
       database.resetReadTxn();
@@ -222,20 +227,29 @@ class LmdbKv implements Kv {
   }
 }
 
+/** It is among `inUse` until it is released, which closing the store does too. */
 class LmdbView implements View {
+  readonly #inUse: Set<LmdbView>;
   readonly #database: Database;
   readonly #options: { readonly transaction: ReadTransaction };
 
-  constructor(database: Database, transaction: ReadTransaction) {
+  constructor(database: Database, transaction: ReadTransaction, inUse: Set<LmdbView>) {
     this.#database = database;
     this.#options = { transaction };
+    this.#inUse = inUse.add(this);
+  }
+
+  release(): void {
+    if (this.#inUse.delete(this)) this.#options.transaction.done();
   }
 
   get(key: ByteString): Buffer | undefined {
+    if (!this.#inUse.has(this)) throw closed();
     return this.#database.get(fromByteString(key), this.#options);
   }
 
   *scan(start: ByteString, end: ByteString): Generator<Pair> {
+    if (!this.#inUse.has(this)) throw closed();
     // LMDB has no empty key, not even to seek to.
     const span = { start: fromByteString(start || "\0"), end: fromByteString(end), ...this.#options };
     for (const { key, value } of this.#database.getRange(span)) yield { key: toByteString(key), value };

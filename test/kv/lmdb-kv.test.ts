@@ -1,10 +1,11 @@
 import { execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
 import { mkdirSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { open as openFile } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { open } from "lmdb";
-import { expect, onTestFinished, test } from "vitest";
+import { expect, onTestFinished, test, vi } from "vitest";
 import { readCounter } from "../../src/kv/kv.ts";
 import { openLmdbKv } from "../../src/kv/lmdb-kv.ts";
 import { SeededRandom } from "../sim/random.ts";
@@ -150,4 +151,70 @@ test.each([
   await kv.close();
   harm(join(dir, "log.0"));
   await expect(openLmdbKv(dir)).rejects.toThrow(message);
+});
+
+/** Makes chosen writes to a new store's log fail as on Linux: the page cache has the bytes, and the device never will. */
+async function faultyDevice(dir) {
+  const path = join(dir, "log.0");
+  const durable = readFileSync(path);
+  const handle = await openFile(path);
+  const prototype = Object.getPrototypeOf(handle);
+  await handle.close();
+  const { write } = prototype;
+  const device = {
+    /** For the next writes: a failure that is "cached", or one that is "refused" outright. */
+    fates: [],
+    powerCut() {
+      writeFileSync(path, durable);
+      writeFileSync(join(dir, "head"), "");
+    },
+  };
+  const spy = vi.spyOn(prototype, "write").mockImplementation(async function (data, start, length, position) {
+    const fate = device.fates.shift();
+    const result = fate !== "refused" && (await write.call(this, data, start, length, position));
+    if (fate) throw Object.assign(new Error("i/o error"), { code: "EIO" });
+    data.copy(durable, position, start, start + result.bytesWritten);
+    return result;
+  });
+  onTestFinished(() => spy.mockRestore());
+  return device;
+}
+
+async function failToCommit(kv) {
+  const attempt = kv.begin();
+  attempt.set("failed", Buffer.alloc(20_000, 1));
+  await expect(attempt.commit()).rejects.toMatchObject({ code: "CommitUnknown" });
+}
+
+test("a commit that failed does not appear when another process opens the store", async () => {
+  const dir = newDir();
+  const kv = await openStore(dir);
+  (await faultyDevice(dir)).fates = ["cached", "cached"];
+  await failToCommit(kv);
+  await openStore(dir);
+  expect(await run(kv, async (t) => (await t.get("failed"))?.length)).toBeUndefined();
+});
+
+test("later commits do not rest on a record that only the page cache holds", async () => {
+  const dir = newDir();
+  const first = await openLmdbKv(dir);
+  const device = await faultyDevice(dir);
+  device.fates = ["cached", "refused"];
+  await failToCommit(first);
+  await first.close();
+  device.fates = [];
+  const second = await openLmdbKv(dir);
+  await transfer(second, 1, 3);
+  await second.close();
+  device.powerCut();
+  expect(await transfers(await openStore(dir))).toBe(3);
+});
+
+test("a transaction that is open when the store closes fails with a fault", async () => {
+  const kv = await openStore();
+  const attempt = kv.begin();
+  await kv.close();
+  await expect(attempt.get("a")).rejects.toMatchObject({ code: "Closed" });
+  await expect(attempt.range("a", "b", 1)).rejects.toMatchObject({ code: "Closed" });
+  attempt.abort();
 });
