@@ -1,7 +1,7 @@
 import type { Timer } from "../core/clock.ts";
 import { must } from "../core/errors.ts";
 import type { Bitmap } from "./bitmap.ts";
-import { blockClass } from "./blocks.ts";
+import { blockClass, blockPlace } from "./blocks.ts";
 import type { Context } from "./context.ts";
 import type { EngineSpace } from "./contract.ts";
 import { Pool } from "./pool.ts";
@@ -16,11 +16,14 @@ export class Allocator {
   #sweeping: Promise<unknown> = Promise.resolve();
   #closed = false;
 
-  constructor(context: Context, owned: readonly Bitmap[], capacity: number) {
+  /** The `held` blocks have no owner, and are busy until they are released. */
+  constructor(context: Context, owned: readonly Bitmap[], held: readonly number[], capacity: number) {
     const { files, reserve, sizes } = context;
     this.#context = context;
     this.#capacity = capacity;
-    this.pools = owned.map((bitmap, sizeClass) => new Pool(sizeClass, bitmap, files, reserve, sizes));
+    const busy = owned.map((bitmap) => bitmap.copy());
+    for (const block of held) must(busy[blockClass(block)]).set(blockPlace(block), true);
+    this.pools = busy.map((bitmap, sizeClass) => new Pool(sizeClass, bitmap, files, reserve, sizes));
     reserve.reclaim = async () => {
       await this.#sweeping;
       return this.#sweep(true);

@@ -77,17 +77,25 @@ async function start(
   await reserve.open();
 
   const ledger = new Ledger(index, new ChunkIndex(index, health, sizes.cacheBytes));
-  const first = checkpoint.closed
-    ? checkpoint.journal
+  const { first, unsealed } = checkpoint.closed
+    ? { first: checkpoint.journal, unsealed: [] }
     : await replay(context, ledger, journals, checkpoint.journal, salt);
   await openOwnedFiles(context, ledger);
   const run = { incarnation: checkpoint.incarnation, restarts: checkpoint.restarts + 1 };
-  await writeCheckpoint(context, index, ledger, { ...run, closed: false }, Promise.resolve(first));
+  // Before the checkpoint, which on a full device may need the space that the last run took and never used.
+  const allocator = new Allocator(context, ledger.owned, unsealed, options.capacity ?? Infinity);
   const recovered = new Map<number, Recovered>();
-  for (const chain of ledger.targets.keys()) recovered.set(chain, await recoverPending(context, ledger, chain));
+  try {
+    await writeCheckpoint(context, index, ledger, { ...run, closed: false }, Promise.resolve(first));
+    for (const chain of ledger.targets.keys()) recovered.set(chain, await recoverPending(context, ledger, chain));
+    health.check();
+  } catch (error) {
+    await allocator.close();
+    throw error;
+  }
+  for (const block of unsealed) allocator.release(block);
 
   const journal = new Journal(context, journals, first, salt);
-  const allocator = new Allocator(context, ledger.owned, options.capacity ?? Infinity);
   health.onFailure = (fault) => events.onFailure(fault);
   const recorder = new Recorder(context, index, run, { ledger, journal, allocator });
   return { ...run, ...serve(context, disk, recorder, recovered, events) };

@@ -31,23 +31,23 @@ export class Pool {
   readonly #leftovers: [first: number, count: number][] = [];
   #growing: Promise<void> | undefined;
 
-  constructor(sizeClass: number, owned: Bitmap, files: BlockFiles, reserve: Reserve, sizes: EngineSizes) {
+  constructor(sizeClass: number, busy: Bitmap, files: BlockFiles, reserve: Reserve, sizes: EngineSizes) {
     this.#class = sizeClass;
     this.#files = files;
     this.#reserve = reserve;
     this.#sizes = sizes;
     this.#slabBytes = Math.max(sizes.slabBytes, classBytes(sizeClass));
     this.#slabBlocks = this.#slabBytes / classBytes(sizeClass);
-    this.busy = owned.copy();
-    this.usedBytes = owned.count() * classBytes(sizeClass);
+    this.busy = busy;
+    this.usedBytes = busy.count() * classBytes(sizeClass);
 
     const slabs = Math.ceil(files.initialBytes(sizeClass) / this.#slabBytes);
     for (let slab = 0; slab < slabs; slab++) if (this.#find(true, slab) < 0) this.#extendRun(this.#leftovers, slab);
-    for (let place = owned.find(true, 0, owned.limit); place >= 0; ) {
+    for (let place = busy.find(true, 0, busy.limit); place >= 0; ) {
       const slab = Math.floor(place / this.#slabBlocks);
       this.#backed.set(slab, true);
       if (this.#find(false, slab) >= 0) this.#markOpen(slab);
-      place = owned.find(true, (slab + 1) * this.#slabBlocks, owned.limit);
+      place = busy.find(true, (slab + 1) * this.#slabBlocks, busy.limit);
     }
   }
 

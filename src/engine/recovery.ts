@@ -15,14 +15,20 @@ import type { Ledger } from "./ledger.ts";
 import { loadPages, spanLength } from "./pages.ts";
 import { chunkKey, type Delta, type Entry, type JournalStart, type Outline } from "./records.ts";
 
-/** Returns where the journal starts afresh, once a checkpoint has stored the ledger. */
+export interface Replayed {
+  /** Where the journal starts afresh, once a checkpoint has stored the ledger. */
+  readonly first: JournalStart;
+  /** Blocks that the last group freed. Until that checkpoint, another recovery may look into them. */
+  readonly unsealed: readonly number[];
+}
+
 export async function replay(
   context: Context,
   ledger: Ledger,
   journals: readonly DiskFile[],
   start: JournalStart,
   salt: number,
-): Promise<JournalStart> {
+): Promise<Replayed> {
   const { files, host, reserve } = context;
   if (journals.some((file) => file.initialLength === 0)) throw new Fault("Corrupt", "its journal is missing");
   const contents = await Promise.all(journals.map((file) => readFile(file, file.initialLength)));
@@ -33,9 +39,10 @@ export async function replay(
 
   // Each target keeps a prefix of its own history.
   const cut = new Set<number>();
+  const freed: number[][] = [];
   for (const entry of unproven) {
     if (cut.has(entry.chain)) continue;
-    if (await isWhole(context, entry)) ledger.apply(entry);
+    if (await isWhole(context, entry)) freed.push(ledger.apply(entry));
     else {
       cut.add(entry.chain);
       host.metrics.count("engine_torn_payload_dropped");
@@ -46,7 +53,7 @@ export async function replay(
   // flush failed, the cache holds pages that it will never write, so the last group is written again.
   if (last) await reserve.write({ file: must(journals[last.file]), parts: [last.bytes], position: last.position });
   await finishAll([...journals, ...files.all()].map((file) => file.flush()));
-  return { file: start.file, sequence: nextSequence };
+  return { first: { file: start.file, sequence: nextSequence }, unsealed: freed.flat() };
 }
 
 function deltasOf(entry: Entry): (Delta | undefined)[] {

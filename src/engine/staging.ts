@@ -23,14 +23,16 @@ export interface Staged {
   readonly damaged: boolean;
 }
 
-/** `base` must be current at the call. */
+/** `base` must be current at the call. With `spareJournal`, being small is no reason to travel in the journal. */
 export async function stage(
   context: Context,
   allocator: Allocator,
   base: Chunk | undefined,
   edits: readonly Edit[],
+  spareJournal = false,
 ): Promise<Staged> {
-  const { sizes, handles, files, host } = context;
+  const { handles, files, host } = context;
+  const sizes = spareJournal ? { ...context.sizes, smallBytes: 0 } : context.sizes;
   let planned = plan(base, edits, NOTHING_LOADED, sizes);
   let damaged = false;
   if (planned.missing.length > 0) {

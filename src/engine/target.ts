@@ -1,6 +1,7 @@
 import type { ByteString } from "../core/bytes.ts";
 import { assert, Fault, must } from "../core/errors.ts";
 import { NO_VERSION, type Version } from "../core/version.ts";
+import type { DiskFile } from "../sys/disk.ts";
 import type { Context } from "./context.ts";
 import type { ChunkImage, EngineEvents, TargetStore, Update } from "./contract.ts";
 import { finishAll } from "./health.ts";
@@ -10,6 +11,9 @@ import type { Recorder } from "./recorder.ts";
 import type { LoggedChange } from "./records.ts";
 import { imageEdits, type Staged, stage } from "./staging.ts";
 import { TargetReader } from "./target-reader.ts";
+
+/** Once an update's patches take this share of a journal file, its other changes go to blocks if they can. */
+const PATCHES_SHARE = 1 / 2;
 
 interface UpdateJob extends Waiter {
   readonly update: Update;
@@ -134,10 +138,19 @@ export class Target extends TargetReader implements TargetStore {
   async #stageFirst(job: UpdateJob): Promise<void> {
     const { allocator, journal } = this.#recorder;
     const { version, changes } = job.update;
+    const { journalBytes } = this.context.sizes;
     const staged: Staged[] = [];
+    const unflushed = new Set<DiskFile>();
+    let patchBytes = 0;
+    let heldBytes = 0;
     for (const { key, edits } of changes) {
       if (this.#waiting[0] !== job) break;
-      const change = await stage(this.context, allocator, this.chunk(key), edits);
+      const spareJournal = patchBytes >= PATCHES_SHARE * journalBytes;
+      let change = await stage(this.context, allocator, this.chunk(key), edits, spareJournal);
+      // A one-byte change may copy a whole chunk, so an update's size does not bound what its writes hold in memory.
+      if (change.delta?.fresh && heldBytes >= journalBytes) change = await this.#writeAhead(change, unflushed);
+      for (const { length } of change.writes) heldBytes += length;
+      for (const run of change.delta?.runs ?? []) if (run.kind === "patch") patchBytes += run.data.length;
       staged.push(change);
       if (change.damaged && this.#waiting[0] === job) this.reportDamage(key);
     }
@@ -150,6 +163,7 @@ export class Target extends TargetReader implements TargetStore {
     }
 
     this.#waiting.shift();
+    for (const file of unflushed) journal.alsoFlush(file);
     const logged = staged.map(({ outlines, delta, writes }, at): LoggedChange => {
       for (const write of writes) journal.writeBlocks(write);
       return { key: must(changes[at]).key, outlines, delta };
@@ -198,7 +212,8 @@ export class Target extends TargetReader implements TargetStore {
     const token = this.#installTokens.get(key) ?? {};
     this.#installTokens.set(key, token);
     const staged = await stage(this.context, allocator, undefined, image ? imageEdits(image) : []);
-    await finishAll(staged.writes.map((write) => this.context.reserve.write(write)));
+    const unflushed = new Set<DiskFile>();
+    await this.#writeAhead(staged, unflushed);
     for (let backlog = this.#recorder.backlog(); backlog; backlog = this.#recorder.backlog()) await backlog;
     if (this.#installTokens.get(key) !== token) {
       this.context.host.metrics.count("engine_install_overtaken");
@@ -207,12 +222,19 @@ export class Target extends TargetReader implements TargetStore {
     }
 
     this.#installTokens.delete(key);
-    for (const { file } of staged.writes) journal.alsoFlush(file);
+    for (const file of unflushed) journal.alsoFlush(file);
     const sealed = journal.seal();
     const delta = image && { ...must(staged.delta), attributes: image.attributes };
     this.#recorder.record({ kind: "install", chain: this.chain, key, version: image?.version ?? NO_VERSION, delta });
     await sealed;
     return true;
+  }
+
+  /** Only for a fresh block, which nothing else can touch. Returns the change without its writes. */
+  async #writeAhead(change: Staged, unflushed: Set<DiskFile>): Promise<Staged> {
+    for (const { file } of change.writes) unflushed.add(file);
+    await finishAll(change.writes.map((write) => this.context.reserve.write(write)));
+    return { ...change, writes: [] };
   }
 
   #abandon({ delta }: Staged): void {

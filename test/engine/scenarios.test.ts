@@ -1,21 +1,12 @@
-import { describe, expect, test } from "vitest";
+import { describe, expect } from "vitest";
 import { KiB, MiB, ordered32 } from "../../src/core/bytes.ts";
 import { checksum, PAGE_SIZE } from "../../src/core/checksum.ts";
 import { makeVersion } from "../../src/core/version.ts";
 import type { Edit } from "../../src/engine/contract.ts";
 import { TINY_SIZES } from "../sim/disk.ts";
 import { applyEdits, write } from "./model.ts";
-import { ALL_KEYS, OWNER, put, Rig, read, updateOf } from "./rig.ts";
-
-const REMOVE: Edit[] = [{ kind: "remove" }];
-const hex = (bytes: Uint8Array | string) => (typeof bytes === "string" ? bytes : checksum(bytes).toString(16));
-const scenario = (name: string, script: (rig: Rig) => Promise<void>, ...rest: ConstructorParameters<typeof Rig>) =>
-  test(name, () => new Rig(...rest).run(script), 60_000);
-const DEFAULTS = { sizes: {} };
-
-async function expectChunk(rig: Rig, key: string, data: Uint8Array): Promise<void> {
-  expect(hex(await read(rig.target, key))).toBe(hex(data));
-}
+import { ALL_KEYS, put, type Rig, read, updateOf } from "./rig.ts";
+import { DEFAULTS, expectChunk, hex, REMOVE, scenario } from "./scenario.ts";
 
 describe("costs", () => {
   scenario(
@@ -163,6 +154,63 @@ describe("removal, the cache and the allocator", () => {
     expect(rig.engine.audit()).toEqual({ chunks: 1, blocks: 1, blocksInTransit: 0 });
   });
 
+  scenario("a remove that overtakes a copy to a larger block frees both blocks", async (rig) => {
+    const data = rig.bytes(32 * KiB);
+    for (let delayMs = 0; delayMs < 4; delayMs += 0.2) {
+      const { version } = await put(rig.target, { a: [write(0, data)] });
+      const moving = rig.target.prepare(updateOf(rig.target, { a: [write(data.length, data)] }));
+      await rig.world.sleep(delayMs);
+      rig.target.discardAfter(version);
+      await Promise.all([moving, put(rig.target, { a: REMOVE })]);
+      await rig.quiet();
+      expect(rig.engine.audit()).toEqual({ chunks: 0, blocks: 0, blocksInTransit: 0 });
+    }
+    expect(rig.count("engine_discarded_while_staged")).toBeGreaterThan(0);
+    await rig.reopen();
+    expect(rig.engine.audit()).toEqual({ chunks: 0, blocks: 0, blocksInTransit: 0 });
+  });
+
+  scenario("a chunk cannot move under a pending remove, and a read outlives the remove", async (rig) => {
+    const data = rig.bytes(32 * KiB);
+    await put(rig.target, { a: [write(0, data)] });
+    const moving = rig.target.install("a", applyEdits(undefined, [write(0, data)], makeVersion(0, 0, 1)));
+    const update = updateOf(rig.target, { a: REMOVE });
+    await rig.target.prepare(update);
+    expect(await moving).toBe(false);
+    rig.device.latencyMs = 1e5;
+    const slow = Array.from({ length: 8 }, () => read(rig.target, "a"));
+    rig.device.latencyMs = 0.5;
+    rig.target.commit(update.version);
+    await rig.quiet();
+    await put(rig.target, { b: [write(0, rig.bytes(data.length))] });
+    expect((await Promise.all(slow)).map(hex)).toEqual(slow.map(() => hex(data)));
+    expect(rig.target.get("a")).toBeUndefined();
+    expect(rig.engine.audit()).toEqual({ chunks: 1, blocks: 1, blocksInTransit: 0 });
+  });
+
+  scenario("many size classes fragment at once, and all their space comes back", async (rig) => {
+    const { random } = rig.world;
+    const empty = rig.device.usedBytes;
+    const live = new Map<string, Buffer>();
+    for (let round = 0; round < 6; round++) {
+      const fresh = Array.from({ length: 28 }, (_, i) => [`${round}-${i}`, rig.bytes(PAGE_SIZE << (i % 7))] as const);
+      const doomed = [...live.keys()].filter(() => random.chance(0.6));
+      await Promise.all([
+        ...doomed.map((key) => put(rig.target, { [key]: REMOVE })),
+        ...fresh.map(([key, data]) => put(rig.target, { [key]: [write(0, data)] })),
+      ]);
+      for (const key of doomed) live.delete(key);
+      for (const [key, data] of fresh) live.set(key, data);
+      await rig.world.sleep(random.between(0, 3 * TINY_SIZES.idleMs));
+    }
+    for (const [key, data] of live) await expectChunk(rig, key, data);
+    for (const key of live.keys()) await put(rig.target, { [key]: REMOVE });
+    await rig.reopen();
+    await rig.world.sleep(3 * TINY_SIZES.idleMs);
+    expect(rig.engine.audit()).toEqual({ chunks: 0, blocks: 0, blocksInTransit: 0 });
+    expect(rig.device.usedBytes - empty).toBeLessThan(TINY_SIZES.journalBytes);
+  });
+
   scenario("a discarded append that lands late does not spoil the next one", async (rig) => {
     const [head, tail] = [rig.bytes(36 * KiB), rig.bytes(16 * KiB)];
     const { version } = await put(rig.target, { a: [write(0, head)] });
@@ -268,112 +316,5 @@ describe("rot", () => {
     await rig.open();
     expect(() => rig.target.get("a")).toThrow(/index is damaged/);
     expect(rig.failures).toHaveLength(1);
-  });
-});
-
-describe("bad disks", () => {
-  scenario("a torn payload drops its update, and spares the committed bytes beside it", async (rig) => {
-    const data = rig.bytes(33 * KiB + 1);
-    await put(rig.target, { a: [write(0, data)] });
-    await rig.quiet();
-    rig.device.failing = (operation, file) => operation === "flush" && file.startsWith("blocks");
-    await expect(put(rig.target, { a: [write(data.length, rig.bytes(30 * KiB))] })).rejects.toThrow(/I\/O error/);
-    expect(rig.count("engine_appended_in_place")).toBe(1);
-    rig.device.failing = () => false;
-    rig.powerCut();
-    await rig.open();
-    expect(rig.count("engine_torn_payload_dropped")).toBe(1);
-    expect(rig.target.takeRecovered()).toEqual([]);
-    await expectChunk(rig, "a", data);
-  });
-
-  scenario("after a failed flush nothing is written, and what recovery keeps is durable", async (rig) => {
-    const data = rig.bytes(32 * KiB);
-    rig.device.failing = (operation) => operation === "flush";
-    await expect(put(rig.target, { a: [write(0, data)] })).rejects.toThrow(/I\/O error/);
-    rig.device.failing = () => false;
-    const { writtenBytes } = rig.device.counts;
-    await expect(rig.target.saveNote(data)).rejects.toThrow(/I\/O error/);
-    await rig.engine.close();
-    expect([rig.device.counts.writtenBytes, rig.failures.length]).toEqual([writtenBytes, 1]);
-
-    await rig.open();
-    rig.powerCut(() => "drop");
-    await rig.open();
-    rig.target.commit(rig.target.takeRecovered()[0].version);
-    await expectChunk(rig, "a", data);
-  });
-
-  scenario("on a device that something else filled, numbered updates, deletes and restarts go on", async (rig) => {
-    const data = rig.bytes(64 * KiB);
-    for (let i = 0; i < 40; i++) await put(rig.target, { [i]: [write(0, data)] });
-    rig.device.fill();
-    await put(rig.target, { more: [write(0, rig.bytes(128 * KiB))] });
-    expect(rig.engine.space().available).toBe(0);
-    await rig.quiet();
-    rig.device.fill();
-    rig.powerCut();
-    await rig.open();
-    for (let i = 0; i < 40; i++) await put(rig.target, { [i]: REMOVE });
-    await rig.quiet();
-    expect(rig.engine.space().available).toBeGreaterThan(MiB);
-    expect(rig.failures).toEqual([]);
-  });
-
-  scenario("the ballast grows and shrinks with the data", async (rig) => {
-    const growth = async () => {
-      const before = rig.device.usedBytes;
-      rig.engine.space();
-      await rig.quiet();
-      return rig.device.usedBytes - before;
-    };
-    await put(rig.target, { a: [write(0, rig.bytes(MiB))] });
-    await rig.world.sleep(3 * TINY_SIZES.idleMs);
-    expect(await growth()).toBe(TINY_SIZES.headroomBytes / 4);
-    await put(rig.target, { a: REMOVE });
-    await rig.world.sleep(3 * TINY_SIZES.idleMs);
-    expect(await growth()).toBe(-TINY_SIZES.headroomBytes / 4);
-  });
-
-  scenario(
-    "capacity bounds what new data may take",
-    async (rig) => {
-      const data = rig.bytes(64 * KiB);
-      for (let i = 0; rig.engine.space().available >= data.length; i++)
-        await put(rig.target, { [i]: [write(0, data)] });
-      expect(rig.engine.space()).toEqual({ capacity: MiB, used: MiB - 64 * KiB, available: 0 });
-    },
-    1,
-    { capacity: MiB },
-  );
-
-  scenario("another owner is refused, and an emptied disk is a new one", async (rig) => {
-    const { incarnation } = rig.engine;
-    await rig.target.saveNote(Buffer.from("note"));
-    await rig.engine.close();
-    const { writtenBytes } = rig.device.counts;
-    for (const other of [{ cluster: "other" }, { node: "storage-2" }, { disk: 1 }]) {
-      rig.options = { ...rig.options, owner: { ...OWNER, ...other } };
-      await expect(rig.open()).rejects.toMatchObject({ code: "WrongFormat" });
-    }
-    expect(rig.device.counts.writtenBytes).toBe(writtenBytes);
-    rig.options = { ...rig.options, owner: OWNER };
-    await rig.open();
-    expect([rig.engine.incarnation, rig.engine.restarts, rig.engine.chains()]).toEqual([incarnation, 2, [1]]);
-    rig.process.kill();
-    rig.device.empty();
-    await rig.open();
-    expect(rig.engine.incarnation).not.toBe(incarnation);
-    expect(rig.engine.chains()).toEqual([]);
-  });
-
-  test("a power cut at any moment of formatting leaves a disk that opens", async () => {
-    for (let seed = 0; seed < 100; seed++) {
-      const rig = new Rig(seed);
-      void rig.open();
-      await rig.world.advance(seed / 5);
-      rig.powerCut();
-      await rig.run(async () => expect(rig.engine.audit().chunks).toBe(0));
-    }
   });
 });
