@@ -1,6 +1,6 @@
 import { type ByteString, ordered32 } from "../core/bytes.ts";
 import { checksum } from "../core/checksum.ts";
-import { Fault } from "../core/errors.ts";
+import { Fault, isFault } from "../core/errors.ts";
 import { retry } from "../core/retry.ts";
 import { NO_VERSION, type Version } from "../core/version.ts";
 import { type Condition, type Outcome, update, type WireChange } from "../protocol/chunks.ts";
@@ -57,6 +57,15 @@ export class ChainWriter {
     const began = clock.now();
     let { floor } = lane;
 
+    const blameTheWire = (error: unknown): never => {
+      if (!isFault(error, "BadChecksum")) throw error;
+      const sums = changes.flatMap((change) => ("checksum" in change ? change.checksum : []));
+      if (send.some((data, i) => checksum(data) !== sums[i])) {
+        throw new Fault("BadChecksum", "the buffer was changed while it was being written");
+      }
+      throw new Fault("Corrupt", error.message);
+    };
+
     const attempt = async (): Promise<Outcome> => {
       const [head] = this.#routing.servingNodes(chain);
       const chainVersion = this.#routing.chain(chain)?.version;
@@ -64,7 +73,7 @@ export class ChainWriter {
         throw new Fault("NotServing", "none of its targets is serving");
       }
       const request = { chain, chainVersion, slot, sequence, floor, conditions, changes };
-      const reply = await this.#caller.call(head.address, update, request, options);
+      const reply = await this.#caller.call(head.address, update, request, options).catch(blameTheWire);
       if (reply.committed > lane.floor) lane.floor = reply.committed;
       if (reply.outcome !== undefined) return reply.outcome;
       // The chain would remember an attempt this recent, so none took effect. Half leaves room for clock drift.

@@ -1,9 +1,14 @@
 /** Many clients on a few chunks, with every kind of change, so that a lost, repeated or reordered one shows. */
 import { ABSENT, type Chains, type Change } from "../../src/chain/contract.ts";
+import type { ClusterLink } from "../../src/chain/link.ts";
 import { keyAfter, prefixEnd } from "../../src/core/bytes.ts";
+import { checksum } from "../../src/core/checksum.ts";
+import { Fault, isRetryable } from "../../src/core/errors.ts";
 import { NO_VERSION } from "../../src/core/version.ts";
-import type { Condition } from "../../src/protocol/chunks.ts";
+import { type Condition, read } from "../../src/protocol/chunks.ts";
+import type { Caller } from "../../src/rpc/method.ts";
 import { fillCells, readCells, ZERO_CELL } from "./cells.ts";
+import type { SimCluster } from "./cluster.ts";
 import { ABSENT_STATE, type History, type Step, seeing, unchanged } from "./history.ts";
 import type { State } from "./linearizability.ts";
 import type { World } from "./world.ts";
@@ -46,7 +51,15 @@ const editing =
     return state === ABSENT_STATE ? state : format({ ...chunk, cells: edit(chunk.cells) });
   };
 
+const reading =
+  (seen: string): Step =>
+  (state) => {
+    const shown = state === ABSENT_STATE ? state : String(parse(state).cells.slice(0, READ_CELLS));
+    return shown === seen ? state : undefined;
+  };
+
 export class ChunkLoad {
+  readonly #cluster: SimCluster;
   readonly #world: World;
   readonly #history: History;
   readonly #chains: readonly number[];
@@ -54,9 +67,11 @@ export class ChunkLoad {
   readonly #cellBytes: number;
   #stamp = 0;
 
-  constructor(world: World, history: History, chains: readonly number[]) {
-    const { random } = world;
-    this.#world = world;
+  constructor(cluster: SimCluster, history: History) {
+    const { random } = cluster.world;
+    const { chains } = cluster.routing.tables[0];
+    this.#cluster = cluster;
+    this.#world = cluster.world;
     this.#history = history;
     this.#chains = chains;
     this.#cellBytes = random.pick([100, 1000, 2048, 3000, 4096]);
@@ -67,7 +82,7 @@ export class ChunkLoad {
     });
   }
 
-  async step(chains: Chains): Promise<void> {
+  async step({ chains, caller }: ClusterLink): Promise<void> {
     const { random } = this.#world;
     // The first few are hot, and the rest are what a resync has to find.
     const subject = this.#subjects[random.below(1 + random.below(this.#subjects.length))];
@@ -77,7 +92,8 @@ export class ChunkLoad {
     const count = 1 + random.below(MAX_CELLS - first);
     const roll = random.below(100);
 
-    if (roll < 45) await this.#read(chains, subject);
+    if (roll < 20) await this.#readAnywhere(caller, subject);
+    else if (roll < 45) await this.#read(chains, subject);
     else if (roll < 48) await this.#readRelaxed(chains, subject);
     else if (roll < 54) await this.#compareAndWrite(chains, subject);
     else if (roll < 60) await this.#twins(chains);
@@ -121,10 +137,23 @@ export class ChunkLoad {
   }
 
   #read(chains: Chains, subject: Subject): Promise<string | undefined> {
-    const shown = (state: State) => (state === ABSENT_STATE ? state : String(parse(state).cells.slice(0, READ_CELLS)));
-    return this.#history.record(subject.name, "read", () => this.#fetch(chains, subject, false), {
-      returned: (seen) => (state) => (shown(state) === seen ? state : undefined),
-    });
+    return this.#history.record(subject.name, "read", () => this.#fetch(chains, subject, false), { returned: reading });
+  }
+
+  /** As a client with any routing, however old, might. A target may refuse, but what it answers must be current. */
+  async #readAnywhere(caller: Caller, { chain, key, name }: Subject): Promise<void> {
+    const { id, address } = this.#world.random.pick(this.#cluster.members(chain));
+    const ask = async () => {
+      const into = Buffer.allocUnsafe(READ_CELLS * this.#cellBytes);
+      const reads = [{ chain, key, offset: 0, length: into.length, mode: "normal" as const }];
+      const [result] = await caller.call(address, read, reads, { timeoutMs: 50, receive: [into] });
+      const data = into.subarray(0, result.length);
+      if (result.status === "absent") return ABSENT_STATE;
+      if (result.status !== "found" || checksum(data) !== result.checksum) throw new Fault("NotServing", "no answer");
+      return String(readCells(data, this.#cellBytes, name));
+    };
+    const failed = (fault: Fault) => (isRetryable(fault) ? unchanged : undefined);
+    await this.#history.record(name, `read at ${id}`, ask, { returned: reading, failed });
   }
 
   /** It may be out of date, but each of its bytes must be one that was written. */

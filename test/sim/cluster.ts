@@ -12,6 +12,7 @@ import { isFault, must } from "../../src/core/errors.ts";
 import type { EngineSizes } from "../../src/engine/sizes.ts";
 import { FileClient, type FileOptions } from "../../src/files/client.ts";
 import { Cluster } from "../../src/files/cluster.ts";
+import type { Kv } from "../../src/kv/kv.ts";
 import { startManager } from "../../src/manager/service.ts";
 import type { MetaSettings } from "../../src/meta/metadata.ts";
 import { startMeta } from "../../src/meta/service.ts";
@@ -127,13 +128,26 @@ export class SimNode {
     process?.kill();
   }
 
+  #watched(kv: Kv): Kv {
+    const begin = () => {
+      const attempt = kv.begin();
+      const set = attempt.set.bind(attempt);
+      attempt.set = (key, value) => {
+        if (key.startsWith("CHAN")) this.#cluster.onPublish?.(this);
+        set(key, value);
+      };
+      return attempt;
+    };
+    return { ...kv, begin };
+  }
+
   #serve({ host }: SimProcess): Promise<Service> {
     const { shape, managerAddresses: managers, managerKv, metaKv } = this.#cluster;
     const { id, address } = this;
     const options = { cluster: CLUSTER, secret: SECRET, managers, id, address, pid: 0, metrics: "" };
     if (this.role === "manager") {
       const plan = { storageNodes: shape.nodes, replicas: shape.replicas, chainsPerDisk: shape.chainsPerDisk };
-      return startManager(host, { ...options, kv: managerKv.connect(host), plan });
+      return startManager(host, { ...options, kv: this.#watched(managerKv.connect(host)), plan });
     }
     if (this.role === "meta") {
       const settings = { layout: { table: DEFAULT_TABLE, chunkSize: shape.chunkSize, stripe: 16 }, ...shape.meta };
@@ -160,6 +174,7 @@ export interface SimClient {
 export interface ClientOptions extends FileOptions {
   readonly patienceMs?: number;
   readonly role?: Role;
+  readonly id?: string;
 }
 
 export class SimCluster {
@@ -172,6 +187,8 @@ export class SimCluster {
   readonly storage: SimNode[];
   /** An administrator's link, from a machine that no fault touches. */
   readonly observer: ClusterLink;
+  /** Runs when a manager is about to commit a change to a chain. */
+  onPublish: ((manager: SimNode) => void) | undefined;
 
   /** Starts nothing. */
   constructor(world: World, shape: Partial<Shape> = {}) {
@@ -223,9 +240,9 @@ export class SimCluster {
   }
 
   /** A client on a machine of its own. It has no routing until the world's time moves. */
-  spawnClient(name: string, { patienceMs, role = "client", ...options }: ClientOptions = {}): SimClient {
+  spawnClient(name: string, { patienceMs, role = "client", id = name, ...options }: ClientOptions = {}): SimClient {
     const process = this.world.spawn(name);
-    const credentials = deriveCredentials(SECRET, { role, id: name });
+    const credentials = deriveCredentials(SECRET, { role, id });
     const link = new ClusterLink(process.host, { managers: this.managerAddresses, credentials, patienceMs });
     const client = new FileClient(link, options);
     return { process, link, client, files: new Cluster(client, { uid: 0, gid: 0, umask: 0o022 }, () => link.close()) };
@@ -247,7 +264,9 @@ export class SimCluster {
   healthy(limitMs = 120_000): Promise<void> {
     return this.until(async () => {
       const status = await this.status();
-      if (!status?.healthy) return false;
+      // The manager may not have noticed a restart yet.
+      const serves = ({ replicas }: SimNode) => replicas.length > 0 && replicas.every(({ post }) => post?.serving);
+      if (!status?.healthy || !this.storage.every(serves)) return false;
       this.observer.routing.accept(status.routing);
       return this.metas.every(({ id, process }) => !process || this.observer.routing.node(id)?.state === "up");
     }, limitMs);

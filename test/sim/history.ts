@@ -54,6 +54,7 @@ export class History {
     } catch (error) {
       const fault = expectFault(error);
       const step = effects.failed?.(fault);
+      if (step === unchanged && !effects.blind) return undefined;
       if (step !== undefined) end(step, fault.code);
       else if (UNSURE.has(fault.code)) this.#world.metrics.count("client_gave_up");
       else throw new Error(`${object}, ${label}: ${fault.code}: ${fault.message}`);

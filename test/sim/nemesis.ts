@@ -1,5 +1,6 @@
 /** Injects faults. They overlap freely, but never destroy more copies than the cluster promises to survive. */
 import { MiB } from "../../src/core/bytes.ts";
+import { SESSION_EXPIRY_MS } from "../../src/protocol/meta.ts";
 import type { SimCluster, SimNode } from "./cluster.ts";
 import type { FakeDevice, Operation } from "./disk.ts";
 import type { Workers } from "./workers.ts";
@@ -10,11 +11,16 @@ type Fault = () => (() => void) | undefined;
 
 const nothingToUndo = () => {};
 const MAX_DRIFT = 0.02;
+const HARMS = ["emptied_disk", "failing_disk", "rolled_back_disk", "rot"];
+const PROLONG_MS = 6000;
 
 export class Nemesis {
   injected = 0;
   /** A device was rotted, so damage may lie unread until a scrub. */
   rotted = false;
+  rolledBack = false;
+  /** A client is away for longer than its session lasts. */
+  lostClient = false;
   readonly #cluster: SimCluster;
   readonly #world: World;
   readonly #workers: Workers;
@@ -37,14 +43,17 @@ export class Nemesis {
     this.#faults = [...chosen, ...all.slice(0, 3).filter(() => this.#world.random.chance(0.7)), all[0]];
   }
 
-  /** Strikes `count` times, each in the middle of a rush of work. */
-  async run(count: number): Promise<void> {
+  /** Strikes `count` times and until there has been `enough`, each time in the middle of a rush of work. */
+  async run(count: number, enough: () => boolean): Promise<void> {
     const { random } = this.#world;
-    while (this.injected < count) {
+    while (this.injected < count || !enough()) {
       // Some come on the heels of the last, and some just as its node is being taken back.
       await this.#world.sleep(random.pick([random.between(0, 30), random.between(0, 700), random.between(1500, 3000)]));
       this.#workers.rush();
       await this.#world.sleep(random.between(0, 8));
+      // Harm to a disk needs a calm cluster, which is rare, so it gets the first turn.
+      const harms = this.#faults.filter(([name]) => HARMS.includes(name));
+      if (harms.length > 0 && random.chance(0.4) && this.#strike(...random.pick(harms))) continue;
       for (let tries = 0; tries < 10 && !this.#strike(...random.pick(this.#faults)); tries++);
     }
     await this.#world.sleep(random.between(0, 3000));
@@ -52,6 +61,7 @@ export class Nemesis {
 
   /** Ends every fault, as time and an operator would. */
   relent(): void {
+    this.#cluster.onPublish = undefined;
     for (const undo of this.#undos) undo();
     for (const device of this.#doomed) device.failing = () => false;
     this.repair();
@@ -94,6 +104,13 @@ export class Nemesis {
     this.#log(`${name} for ${lasts.toFixed(0)} ms`);
     this.#world.after(lasts, undo);
     return true;
+  }
+
+  /** Makes a fault outlast every timeout that waits for it to pass. */
+  #prolong(end: () => void): () => void {
+    const undo = (): void => void (this.#undos.delete(undo) && end());
+    this.#undos.add(undo);
+    return () => this.#world.after(PROLONG_MS, undo);
   }
 
   #revive(node: SimNode): void {
@@ -266,6 +283,40 @@ export class Nemesis {
         faults.down = true;
         return () => Object.assign(faults, { down: false });
       },
+      spoiled_packets: () => {
+        let left = 3;
+        network.tamper = (bytes) => {
+          // Only payloads repeat like this. The rest of a frame has no checksum but TCP's own.
+          const at = bytes.length >>> 1;
+          const isPayload = bytes.length > 200 && bytes.compare(bytes, at, at + 70, at + 7, at + 77) === 0;
+          if (isPayload && bytes[at] !== bytes[at + 1] && random.chance(0.1) && left-- > 0) bytes[at + 35] ^= 1;
+        };
+        return () => Object.assign(network, { tamper: undefined });
+      },
+      long_partition: () => {
+        const pair = [random.pick(storage), random.pick(storage)];
+        const end = pair[0] === pair[1] ? undefined : this.#cut(pair, bothWays([pair[0].id], [pair[1].id]));
+        return end && this.#prolong(end);
+      },
+      stall_while_publishing: () => {
+        const { faults } = cluster.managerKv;
+        cluster.onPublish = ({ process }) => {
+          cluster.onPublish = undefined;
+          const pause = random.chance(0.6);
+          if (pause) process?.pause();
+          else faults.down = true;
+          this.#prolong(() => (pause ? process?.resume() : Object.assign(faults, { down: false })))();
+        };
+        return this.#stop([random.pick(storage)], (node) => node.kill());
+      },
+      lost_client: () => {
+        if (this.lostClient || random.chance(0.5)) return undefined;
+        this.lostClient = true;
+        const { process } = random.pick(this.#workers.clients);
+        process.pause();
+        this.#world.after(SESSION_EXPIRY_MS + 5000, () => process.resume());
+        return nothingToUndo;
+      },
       full_disk: () => {
         const device = random.pick(random.pick(storage).devices);
         device.fill(random.pick([0, MiB / 8]));
@@ -284,9 +335,23 @@ export class Nemesis {
           device.failing = (operation) => broken === undefined || operation === broken;
           return this.#dropped(node, device);
         }),
+      rolled_back_disk: () =>
+        this.#damage((node, device) => {
+          const restore = device.snapshot();
+          let checked = () => false;
+          this.#world.after(random.between(0, 50), () => {
+            node.kill();
+            restore();
+            this.#revive(node);
+            checked = () => node.replicas.length > 0 && node.replicas.every(({ post }) => post?.serving);
+          });
+          this.rolledBack = true;
+          return () => checked();
+        }),
       rot: () =>
         this.#damage((_, device) => {
-          if (!Array.from({ length: 1 + random.below(8) }, () => device.rot()).includes(true)) return undefined;
+          const spoil = () => Array.from({ length: 1 + random.below(30) }, () => device.rot()).includes(true);
+          if (!spoil()) return undefined;
           this.rotted = true;
           return () => false;
         }),

@@ -28,6 +28,8 @@ export class FakeNetwork {
   readonly options: NetworkOptions;
   /** The ends that are open. */
   readonly streams = new Set<FakeStream>();
+  /** Sees each packet as it leaves, and may spoil it. */
+  tamper: ((bytes: Buffer) => void) | undefined;
 
   readonly #world: World;
   readonly #bindings = new Map<Address, Binding>();
@@ -263,6 +265,7 @@ export class FakeStream implements Stream {
       sending.at += bytes.length;
       sending.left -= bytes.length;
       this.#unreceived += bytes.length;
+      this.#world.network.tamper?.(bytes);
       this.#world.record(checksum(bytes));
       this.#transmit(bytes);
     }

@@ -14,6 +14,7 @@ import { World } from "./world.ts";
 const RECOVERY_LIMIT_MS = 30_000;
 /** A dead client's files are kept until its session has expired. */
 const COLLECTION_LIMIT_MS = 90_000;
+const MIN_OPERATIONS = 750;
 const SCRUB_PAUSE_MS = 4000;
 
 export interface Run {
@@ -58,7 +59,7 @@ export async function simulate(seed: number, log?: (line: string) => void): Prom
   note(JSON.stringify(shape));
   const cluster = await SimCluster.start(world, shape);
   const history = new History(world);
-  const chunks = new ChunkLoad(world, history, cluster.routing.tables[0].chains);
+  const chunks = new ChunkLoad(cluster, history);
   const files = new FileLoad(world, history);
   const workers = new Workers(cluster, chunks, files);
   const nemesis = new Nemesis(cluster, workers, note);
@@ -72,7 +73,11 @@ export async function simulate(seed: number, log?: (line: string) => void): Prom
     while (!(await check())) await world.sleep(pollMs);
   };
 
-  await phase("injecting faults", () => nemesis.run(5 + world.random.below(6)), Infinity);
+  await phase(
+    "injecting faults",
+    () => nemesis.run(5 + world.random.below(4), () => history.operations >= MIN_OPERATIONS),
+    Infinity,
+  );
   nemesis.relent();
   const recovered = async () => {
     nemesis.repair();
@@ -81,16 +86,17 @@ export async function simulate(seed: number, log?: (line: string) => void): Prom
     return status?.healthy && cluster.storage.every(({ service }) => service !== undefined) && nemesis.isSpent;
   };
   await phase("waiting for every target to serve", () => until(recovered, 200));
-  await phase("waiting for the clients' last answers", () => workers.stop());
+  await phase("waiting for the clients' last answers", () => workers.stop(), COLLECTION_LIMIT_MS);
   // Only a chain that forgets outcomes within seconds may leave a client in doubt.
-  if (shape.limits?.retryMemoryMs !== 3000) assert(!world.metrics.counts.has("client_gave_up"), "a client gave up");
+  if (shape.limits?.retryMemoryMs !== 3000 && !nemesis.lostClient)
+    assert(!world.metrics.counts.has("client_gave_up"), "a client gave up");
   if (nemesis.rotted) await phase("scrubbing", () => world.sleep(2 * SCRUB_PAUSE_MS));
   await phase("comparing replicas", () => checkReplicasAgree(cluster));
 
   const judge = cluster.spawnClient("judge");
   await phase("reading everything", () => Promise.all([chunks.readAll(judge.link.chains), files.readAll(judge.files)]));
   history.check();
-  assert(!world.metrics.counts.has("target_disqualified"), "a target found that it had lost updates");
+  assert(nemesis.rolledBack || !world.metrics.counts.has("target_disqualified"), "a target had lost updates");
 
   const survivors = [...workers.clients, judge];
   await phase("deleting everything", async () => {

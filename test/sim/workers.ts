@@ -73,7 +73,7 @@ export class Workers {
         const timer = world.after(world.random.between(0, this.#thinkMs), wake);
         this.#sleepers.add(wake);
       });
-      await (world.random.chance(this.#fileShare) ? this.#files.step(files) : this.#chunks.step(link.chains));
+      await (world.random.chance(this.#fileShare) ? this.#files.step(files) : this.#chunks.step(link));
     }
   }
 }
