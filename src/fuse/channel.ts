@@ -74,6 +74,11 @@ export class Channel {
     this.#end();
   }
 
+  /** Whether a program still waits for the answer. */
+  isAwaited(header: Header): boolean {
+    return this.#stalls.has(header.unique);
+  }
+
   /** False if the kernel no longer waits for the answer. Then whatever the answer would hand over is still ours. */
   reply(header: Header, body: Uint8Array = NO_BYTES): boolean {
     return this.#send(header.unique, 0, body);

@@ -17,7 +17,10 @@ export interface MountOptions {
 export interface Mount {
   /** The real path of the mount point. */
   readonly path: string;
-  /** Resolves once the kernel has ended the mount, whoever unmounted it, and its files are closed. */
+  /**
+   * Settles once the kernel has ended the mount, whoever unmounted it, and its files are closed. Fails if writes were
+   * lost that no program was told of: those of a mapping, or of a program that was killed or cut off.
+   */
   readonly ended: Promise<void>;
   /**
    * Flushes, unmounts and waits for `ended`. While programs use the mount it fails with `InUse` and goes on serving,
@@ -43,7 +46,7 @@ export async function mountFileSystem(host: SystemHost, files: FileClient, optio
     if (channel.isOpen && mountAt(path)?.device === device) await detach(path, force);
     // A copy in another mount namespace would keep the connection up for ever.
     channel.close();
-    await ended;
+    await Promise.allSettled([ended]);
   }
 
   try {

@@ -6,12 +6,13 @@ import type { Inode } from "../protocol/meta.ts";
 import { FOPEN } from "./abi.ts";
 import { checkFileSize, dropPrivileges, modeWithoutPrivileges, replyAttributes } from "./attributes.ts";
 import { CACHE_MS, type Context, noteChanged, noteEntry } from "./context.ts";
+import { FailedReads } from "./failed-reads.ts";
 import { stalePath, stepsToCheck } from "./lookup.ts";
 import { newEntry } from "./names.ts";
 import type { Node } from "./nodes.ts";
 import type { Header, Request } from "./request.ts";
 
-const { O_APPEND, O_DSYNC, O_EXCL, O_RDONLY, O_TRUNC, O_WRONLY, R_OK, W_OK } = constants;
+const { O_APPEND, O_DIRECT, O_DSYNC, O_EXCL, O_RDONLY, O_TRUNC, O_WRONLY, R_OK, W_OK } = constants;
 const O_ACCMODE = 3;
 /** How long a read at the end of a file waits to hear whether the file has grown. */
 const MEASURE_MS = 500;
@@ -25,16 +26,22 @@ interface Open {
   readonly node: Node;
   /** The last append. One large append arrives as several requests at once, and each needs the end of the last. */
   appended: Promise<unknown> | undefined;
+  /** Whether a program has been told that its writes were lost. */
+  toldOfLoss: boolean;
 }
 
 export class OpenFiles {
   readonly #context: Context;
   readonly #open = new Map<number, Open>();
   readonly #closing = new Set<Promise<void>>();
+  readonly #failedReads: FailedReads;
+  /** The first loss of writes that no program heard of. */
+  #unheardLoss: Fault | undefined;
   #nextNumber = 1;
 
   constructor(context: Context) {
     this.#context = context;
+    this.#failedReads = new FailedReads(context.host.clock);
   }
 
   async open({ header, flags, dropPrivileges: unprivileged }: Request<"open">): Promise<void> {
@@ -77,13 +84,18 @@ export class OpenFiles {
     }
   }
 
-  async read({ header, handle: number, offset, size }: Request<"read">): Promise<void> {
+  async read(request: Request<"read">): Promise<void> {
     const { host, channel } = this.#context;
-    const { handle } = this.#use(number);
+    const { header, offset, size, flags } = request;
+    const { handle } = this.#use(request.handle);
+    this.#failedReads.check(request);
     const into = host.pool.take(size);
     try {
       const length = await handle.read(offset, into);
       channel.reply(header, length === size ? into : into.subarray(0, length));
+    } catch (error) {
+      if (isFault(error, "Unavailable") && (flags & O_DIRECT) === 0) this.#failedReads.note(request, error);
+      throw error;
     } finally {
       host.pool.give(into);
     }
@@ -100,18 +112,20 @@ export class OpenFiles {
       if (request.dropPrivileges) await dropPrivileges(this.#context, header.node);
       // Each request says whether it appends: fcntl can change that, and the pages of a mapping never do.
       at = await (flags & O_APPEND && !request.writeback ? append(open, data) : open.handle.write(offset, data));
+    } catch (error) {
+      distrustPages(open.node);
+      throw error;
     } finally {
       letGo();
     }
     open.node.length = Math.max(open.node.length, offset + data.length);
     if (at !== offset) {
       // The kernel's size was wrong, so it has cached these bytes in the wrong place. A new size drops them.
-      open.node.pages = Number.NaN;
-      open.node.droppedBy = 0;
+      distrustPages(open.node);
       await channel.expireAttributes(header.node);
     }
     // O_SYNC includes this bit. The kernel follows up with FSYNC, but not after asynchronous I/O.
-    if (flags & O_DSYNC) await open.handle.sync();
+    if (flags & O_DSYNC) await this.#persist(open, header, open.handle.sync());
     channel.reply(header, body.written(data.length).take());
   }
 
@@ -132,20 +146,22 @@ export class OpenFiles {
   }
 
   async flush({ header, handle }: Request<"flush">): Promise<void> {
-    await this.#use(handle).handle.flush();
+    const open = this.#use(handle);
+    await this.#persist(open, header, open.handle.flush());
     this.#context.channel.reply(header);
   }
 
   async fsync({ header, handle }: Request<"fsync">): Promise<void> {
-    await this.#use(handle).handle.sync();
+    const open = this.#use(handle);
+    await this.#persist(open, header, open.handle.sync());
     this.#context.channel.reply(header);
   }
 
   /** No program waits for this, but the kernel bounds how many are unanswered, which bounds our closes. */
   async release({ header, handle: number }: Request<"release">): Promise<void> {
-    const { handle } = this.#use(number);
+    const open = this.#use(number);
     this.#open.delete(number);
-    await this.#close(handle);
+    await this.#close(open.handle, open);
     this.#context.channel.reply(header);
   }
 
@@ -154,11 +170,23 @@ export class OpenFiles {
     await Promise.all([...this.#open.values()].map(({ handle }) => handle.flush().catch(expectFault)));
   }
 
-  /** The kernel drops the RELEASEs that it still holds when a mount ends. */
+  /** The kernel drops the RELEASEs that it still holds when a mount ends. Fails if writes were ever lost unheard. */
   async closeAll(): Promise<void> {
-    for (const { handle } of this.#open.values()) this.#close(handle);
+    for (const open of this.#open.values()) this.#close(open.handle, open);
     this.#open.clear();
     await Promise.all(this.#closing);
+    if (this.#unheardLoss !== undefined) throw this.#unheardLoss;
+  }
+
+  /** A failure leaves the kernel with pages that the cluster never got. */
+  async #persist(open: Open, header: Header, durable: Promise<void>): Promise<void> {
+    try {
+      await durable;
+    } catch (error) {
+      distrustPages(open.node);
+      open.toldOfLoss ||= this.#context.channel.isAwaited(header);
+      throw error;
+    }
   }
 
   /** The kernel found no such name, but another mount may have made it since. */
@@ -186,7 +214,7 @@ export class OpenFiles {
   }
 
   #adopt(number: number, handle: Handle, node: Node): void {
-    this.#open.set(number, { handle, node, appended: undefined });
+    this.#open.set(number, { handle, node, appended: undefined, toldOfLoss: false });
     if (keepsPages(node, handle)) {
       node.pages = handle.stamp?.after ?? Number.NaN;
     } else {
@@ -209,15 +237,29 @@ export class OpenFiles {
     return open;
   }
 
-  #close(handle: Handle): Promise<void> {
+  /** `open` is absent if no program ever had the handle. */
+  #close(handle: Handle, open?: Open): Promise<void> {
     const { id } = handle.inode;
     const closing = handle
       .close()
-      .catch((error) => this.#context.host.log.error({ inode: id }, `a write was lost: ${expectFault(error).message}`))
+      .catch((error) => {
+        const { code, message } = expectFault(error);
+        this.#context.host.log.error({ inode: id }, `a write was lost: ${message}`);
+        if (open === undefined) return;
+        distrustPages(open.node);
+        if (open.toldOfLoss) return;
+        this.#unheardLoss ??= new Fault(code, `writes to inode ${id} were lost, and no program was told: ${message}`);
+      })
       .finally(() => this.#closing.delete(closing));
     this.#closing.add(closing);
     return closing;
   }
+}
+
+/** The next open drops the kernel's pages. */
+function distrustPages(node: Node): void {
+  node.pages = Number.NaN;
+  node.droppedBy = 0;
 }
 
 function keepsPages(node: Node | undefined, handle: Handle): boolean {

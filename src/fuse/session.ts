@@ -7,6 +7,7 @@ import type { Host } from "../sys/host.ts";
 import { ERRNO } from "../sys/libc.ts";
 import { FEATURE, MAJOR, OLDEST_MINOR } from "./abi.ts";
 import { getattr, setattr, statfs } from "./attributes.ts";
+import { Changes, isChange } from "./changes.ts";
 import type { Channel, Served } from "./channel.ts";
 import type { Context } from "./context.ts";
 import { Directories } from "./directories.ts";
@@ -26,6 +27,7 @@ const FEATURES = Object.values(FEATURE).reduce((all, feature) => all | feature, 
 export class Session {
   readonly openFiles: OpenFiles;
   readonly #directories: Directories;
+  readonly #changes: Changes;
   readonly #context: Context;
   #onStart: (fault?: Fault) => void = () => {};
 
@@ -33,6 +35,7 @@ export class Session {
     this.#context = { host, files, channel, body: new Body(), nodes: new Nodes(), retries: new Retries(host.clock) };
     this.openFiles = new OpenFiles(this.#context);
     this.#directories = new Directories(this.#context);
+    this.#changes = new Changes((header) => channel.isAwaited(header));
   }
 
   /** Resolves once the kernel and we have agreed on the protocol. */
@@ -44,7 +47,10 @@ export class Session {
   }
 
   #serve(request: Served): void {
-    this.#dispatch(request)?.catch((error) => this.#fail(request, expectFault(error)));
+    const served = isChange(request)
+      ? this.#changes.make(request.header, () => this.#dispatch(request))
+      : this.#dispatch(request);
+    served?.catch((error) => this.#fail(request, expectFault(error)));
   }
 
   #dispatch(request: Served): Promise<void> | undefined {

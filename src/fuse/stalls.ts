@@ -29,7 +29,8 @@ const REPEATABLE = new Set<Operation>([
 ]);
 
 /** Fields of proc_pid_stat(5), counted from the one after the command's name. */
-const STAT = { pendingSignals: 28, exitStatus: 49 };
+const STAT = { flags: 6, pendingSignals: 28, exitStatus: 49 };
+const PF_EXITING = 0x4;
 const KILL_BIT = 1 << (os.signals.SIGKILL - 1);
 const EXIT_SIGNAL_MASK = 0x7f;
 
@@ -54,6 +55,10 @@ export class Stalls {
   begin(request: Request): void {
     this.#waits.set(request.header.unique, { request, waitedMs: 0, interrupted: false });
     this.#timer ??= this.#clock.after(SWEEP_MS, () => this.#sweep());
+  }
+
+  has(unique: number): boolean {
+    return this.#waits.has(unique);
   }
 
   /** False if the request was answered before. */
@@ -91,11 +96,12 @@ function isRepeatable(request: Request): boolean {
   return request.op === "open" ? (request.flags & fs.O_TRUNC) === 0 : REPEATABLE.has(request.op);
 }
 
-/** Any fatal signal shows as a pending SIGKILL, and then as the exit status. */
+/** Any fatal signal shows as a pending SIGKILL, and then as the exit status. A stopped thread has such a status too. */
 async function isDying(thread: number): Promise<boolean> {
   // Off the loop: this read waits for an exec, which may be waiting for us to flush a file.
   const stat = await readFile(`/proc/${thread}/stat`, "latin1").catch(() => "");
   const fields = stat.slice(stat.lastIndexOf(")") + 2).split(" ");
   const killed = Number(fields[STAT.pendingSignals]) & KILL_BIT;
-  return killed !== 0 || (Number(fields[STAT.exitStatus]) & EXIT_SIGNAL_MASK) !== 0;
+  const exiting = Number(fields[STAT.flags]) & PF_EXITING;
+  return killed !== 0 || (exiting !== 0 && (Number(fields[STAT.exitStatus]) & EXIT_SIGNAL_MASK) !== 0);
 }
