@@ -1,7 +1,7 @@
 import { defineConfig } from "vitest/config";
 
 /** These start real processes from dist/. They run last, one file at a time, so that nothing starves a lease. */
-const PROCESS_TESTS = ["test/{cli,e2e,fuse}/**/*.test.ts"];
+const PROCESS_TESTS = ["test/{cli,e2e,fuse}/**/*.test.ts", "test/files/connect.test.ts"];
 
 export default defineConfig({
   test: {
