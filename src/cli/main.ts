@@ -1,13 +1,14 @@
 /** The command line. A verb's code is loaded only when it runs. */
 import { readFileSync } from "node:fs";
 import { constants } from "node:os";
-import { Command, Option } from "commander";
+import { Argument, Command, Option } from "commander";
 import { complain, isErrno, warn } from "./terminal.ts";
 import { addDisk, countUpTo, ipAddress, somePath } from "./values.ts";
 
 const MAX_NODES = 64;
 const MAX_REPLICAS = 8;
 const MAX_SERVICES = 8;
+const MAX_CHAIN_ID = 2 ** 32 - 1;
 
 const { version } = JSON.parse(readFileSync(new URL("../../package.json", import.meta.url), "utf8"));
 
@@ -69,6 +70,16 @@ verb("mount", "Mount the file system", "mount mnt --detach", "mount /mnt/catena 
 verb("umount", "Flush and unmount", "umount mnt").argument("<dir>", "the mount point", somePath);
 
 verb("status", "Show the cluster's health", "status", "status --json | jq .healthy").option("--json", "for programs");
+
+verb(
+  "chain",
+  "Give up on a chain whose copies are gone for good: list the damaged files, ask, and let writes go on",
+  "chain abandon 7",
+  "chain abandon 7 --yes",
+)
+  .addArgument(new Argument("<action>", "what to do").choices(["abandon"]))
+  .argument("<id>", "the chain, as `catena status` shows it", countUpTo(MAX_CHAIN_ID))
+  .option("--yes", "do not ask");
 
 verb("ls [paths...]", "List directories", "ls", "ls -l catena:/datasets")
   .option("-l, --long", "show mode, links, owner, group, size and time")

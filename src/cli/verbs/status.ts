@@ -1,6 +1,6 @@
 import type { ByteString } from "../../core/bytes.ts";
 import { statusPageUrl } from "../../dashboard/address.ts";
-import { describeStatus, syncProgress } from "../../dashboard/report.ts";
+import { describeStatus, servingCount, syncProgress } from "../../dashboard/report.ts";
 import { readClusterFile } from "../../files/cluster-file.ts";
 import type { ClusterStatus } from "../../protocol/manager.ts";
 import { readStatus, withHost } from "../admin.ts";
@@ -20,6 +20,21 @@ export async function run(flags: { cluster?: string; json?: boolean }): Promise<
     say();
     sayColumns([header, ...rows]);
   }
+  for (const hint of hints(status)) {
+    say();
+    say(hint);
+  }
+}
+
+function hints({ routing: { chains } }: ClusterStatus): string[] {
+  const unfinished = chains
+    .filter(({ abandonedAt }) => abandonedAt !== undefined)
+    .map(
+      ({ id }) => `Chain ${id} serves no one until "catena chain abandon ${id}" finishes. If it stopped, run it again.`,
+    );
+  if (chains.every((chain) => servingCount(chain) > 0)) return unfinished;
+  const lost = 'Start the nodes that are "lastsrv". If their disks are gone for good, see "catena chain abandon ID".';
+  return [lost, ...unfinished];
 }
 
 /** Undefined in the moment between a manager's election and its first heartbeat. */
