@@ -18,13 +18,13 @@ export class ChainClient implements Chains {
   readonly #writer: ChainWriter;
   #turn = 0;
 
-  constructor(host: Host, caller: Caller, routing: RoutingView, patienceMs: number) {
+  constructor(host: Host, callers: Record<"reads" | "writes", Caller>, routing: RoutingView, patienceMs: number) {
     this.#host = host;
-    this.#caller = caller;
+    this.#caller = callers.reads;
     this.#routing = routing;
     this.#patienceMs = patienceMs;
-    this.#reader = new ChainReader(host, caller, routing, patienceMs);
-    this.#writer = new ChainWriter(host, caller, routing, patienceMs);
+    this.#reader = new ChainReader(host, callers.reads, routing, patienceMs);
+    this.#writer = new ChainWriter(host, callers.writes, routing, patienceMs);
   }
 
   update(chain: number, changes: readonly Change[], conditions: readonly Condition[] = []): Promise<UpdateResult> {

@@ -34,6 +34,8 @@ export class ClusterLink {
   readonly manager: ManagerClient;
   readonly routing = new RoutingView();
   readonly chains: Chains;
+  /** Updates have connections of their own, so that no read waits behind a payload or a stalled chain. */
+  readonly writes: Caller;
   readonly #pauses = new Map<Address, Timer>();
   #closed = false;
 
@@ -44,8 +46,12 @@ export class ClusterLink {
     this.patienceMs = patienceMs;
     this.caller = new RpcClient(host, credentials);
     this.manager = new ManagerClient(this.caller, managers);
-    this.chains = new ChainClient(host, this.caller, this.routing, patienceMs);
-    this.routing.onNodeDown(({ address }) => this.caller.disconnect(address));
+    this.writes = new RpcClient(host, credentials);
+    this.chains = this.chainsWith(patienceMs);
+    this.routing.onNodeDown(({ address }) => {
+      this.caller.disconnect(address);
+      this.writes.disconnect(address);
+    });
     for (const address of managers) void this.#watch(address);
   }
 
@@ -61,10 +67,16 @@ export class ClusterLink {
     }
   }
 
+  /** The chains, for callers that should give up sooner or later than the rest. */
+  chainsWith(patienceMs: number): Chains {
+    return new ChainClient(this.host, { reads: this.caller, writes: this.writes }, this.routing, patienceMs);
+  }
+
   close(): void {
     this.#closed = true;
     for (const pause of this.#pauses.values()) pause.cancel();
     this.caller.close();
+    this.writes.close();
   }
 
   async #fetchRouting(): Promise<void> {

@@ -18,6 +18,7 @@ export class Presence {
   readonly #manager: ManagerClient;
   readonly #boot: ByteString;
   #sequence = 0;
+  #renouncedAt = 0;
   #leaseEnd = Number.NEGATIVE_INFINITY;
   #next: Timer | undefined;
   #hurried = false;
@@ -37,6 +38,13 @@ export class Presence {
   /** While this holds, no chain goes on without this node's targets. */
   get leased(): boolean {
     return !this.#left && this.#link.host.clock.now() < this.#leaseEnd;
+  }
+
+  /** Holds no lease until a heartbeat that is sent from now on earns one. */
+  renounce(): void {
+    this.#leaseEnd = Number.NEGATIVE_INFINITY;
+    this.#renouncedAt = this.#sequence;
+    this.hurry();
   }
 
   /** Sends the next heartbeat now, because there is news. */
@@ -79,7 +87,8 @@ export class Presence {
       const reply = await this.#manager.call(heartbeat, request, timeoutMs);
       // The lease does not cover chain versions older than this routing's, so they must go first.
       if (reply.routing !== undefined) routing.accept(reply.routing);
-      if (reply.leaseMs > 0) this.#leaseEnd = Math.max(this.#leaseEnd, sentAt + reply.leaseMs);
+      if (reply.leaseMs > 0 && request.sequence > this.#renouncedAt)
+        this.#leaseEnd = Math.max(this.#leaseEnd, sentAt + reply.leaseMs);
       this.#complaint = "";
     } catch (error) {
       const { code, message } = expectFault(error);

@@ -59,13 +59,15 @@ export class ChainReader {
   readonly #shunned = new Set<string>();
   #shunnedUntil = 0;
   #flushDue = false;
-  #turn = 0;
+  #turn: number;
 
   constructor(host: Host, caller: Caller, routing: RoutingView, patienceMs: number) {
     this.#host = host;
     this.#caller = caller;
     this.#routing = routing;
     this.#patienceMs = patienceMs;
+    // Short-lived clients must not all begin at the head.
+    this.#turn = host.random.below(MAX_BATCH_LENGTH);
   }
 
   read(reads: readonly ChunkRead[]): Promise<number[]> {

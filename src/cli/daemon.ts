@@ -25,6 +25,11 @@ const running = await start().catch(async (error) => {
 });
 onStopSignal(running.stop);
 await tell({});
-await running.ended;
+await running.ended.catch(async (error) => {
+  const failure = explain(error);
+  log.error({ cause: failure }, "did not stop cleanly");
+  if (job.role === "mount") (await import("./mounts.ts")).leaveLastWords(job.path, failure);
+  process.exit(1);
+});
 log.info({}, "stopped");
 process.exit(0);

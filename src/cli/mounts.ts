@@ -3,7 +3,17 @@
  * directory can wait for the lock, and so for the process, with no record of either kept anywhere.
  */
 import { createHash } from "node:crypto";
-import { closeSync, constants, openSync, readdirSync, statSync } from "node:fs";
+import {
+  closeSync,
+  constants,
+  existsSync,
+  openSync,
+  readdirSync,
+  readFileSync,
+  rmSync,
+  statSync,
+  writeFileSync,
+} from "node:fs";
 import { homedir } from "node:os";
 import { dirname, isAbsolute, join, resolve } from "node:path";
 import { Fault } from "../core/errors.ts";
@@ -56,19 +66,43 @@ export async function lockMountPoint(path: string): Promise<Lock> {
   throw new Fault("InUse", `the process that served ${path} has not ended; see its log, and whether the cluster is up`);
 }
 
-/** Returns once the mount's process has flushed and gone. */
-export async function unmount(path: string): Promise<void> {
-  (await lockMountPoint(await unmountPath(path))).release();
+/** Returns once the mount's process has flushed and gone. Fails with `WritesLost` if it could not flush. */
+export async function unmount(given: string): Promise<void> {
+  const path = await unmountPath(given);
+  (await lockMountPoint(path)).release();
+  const note = lastWordsOf(path);
+  if (!existsSync(note)) return;
+  const message = readFileSync(note, "utf8");
+  rmSync(note);
+  throw new Fault("WritesLost", message);
+}
+
+/** Leaves word for whoever is unmounting `path`, since a detached process has nobody else to tell. */
+export function leaveLastWords(path: string, message: string): void {
+  makeDirectory(stateDir());
+  writeFileSync(lastWordsOf(path), message);
+}
+
+function lastWordsOf(path: string): string {
+  return join(stateDir(), `${nameOf(path)}.failure`);
+}
+
+function nameOf(path: string): string {
+  return `mount-${createHash("sha256").update(path).digest("hex").slice(0, 8)}`;
+}
+
+function stateDir(): string {
+  const state = process.env.XDG_STATE_HOME ?? "";
+  return join(isAbsolute(state) ? state : join(homedir(), ".local", "state"), "catena");
 }
 
 /** Starts a mount's process, and returns once it serves. It logs beside the services, if they are this user's. */
 export async function spawnMount(cluster: ClusterFile, path: string): Promise<void> {
   let logs = join(dirname(resolve(cluster.path)), LOGS_NAME);
   if (statSync(logs, { throwIfNoEntry: false })?.uid !== process.geteuid?.()) {
-    const state = process.env.XDG_STATE_HOME ?? "";
-    logs = join(isAbsolute(state) ? state : join(homedir(), ".local", "state"), "catena");
+    logs = stateDir();
     makeDirectory(logs);
   }
-  const name = createHash("sha256").update(path).digest("hex").slice(0, 8);
-  await spawnJob({ role: "mount", cluster, path }, join(logs, `mount-${name}.log`));
+  rmSync(lastWordsOf(path), { force: true });
+  await spawnJob({ role: "mount", cluster, path }, join(logs, `${nameOf(path)}.log`));
 }

@@ -4,10 +4,13 @@ import { retry } from "../core/retry.ts";
 import { servingCount } from "../dashboard/report.ts";
 import type { ClusterConfig } from "../files/cluster-file.ts";
 import { type ClusterStatus, clusterStatus } from "../protocol/manager.ts";
+import { SAFE_COPIES } from "../protocol/routing.ts";
 import { asAdmin, withHost } from "./admin.ts";
 import { HIDDEN_PID, poll } from "./lock.ts";
 
 const SERVE_TIMEOUT_MS = 60_000;
+/** Longer than it takes to drop a node that did not come back. After it, the rest of the cluster is worth having. */
+const CHAINS_TIMEOUT_MS = 10_000;
 /** A short resync is waited for. A long one goes on while the cluster serves. */
 const RESYNC_GRACE_MS = 3000;
 
@@ -29,8 +32,10 @@ async function watch({ host, manager, patienceMs }: ClusterLink, running: () => 
     const status = await ask();
     return allHeard(status, running()) && holds(status) ? status : undefined;
   };
-  const first = await poll(SERVE_TIMEOUT_MS, () => look((status) => takesWrites(status) || isStuck(status)));
-  if (first === undefined || isStuck(first)) return { serves: false, status: first ?? (await ask()) };
+  const started = await poll(SERVE_TIMEOUT_MS, () => look((status) => hasServices(status) || isStuck(status)));
+  if (started === undefined || isStuck(started)) return { serves: false, status: started ?? (await ask()) };
+  const first = takesWrites(started) ? started : await poll(CHAINS_TIMEOUT_MS, () => look(takesWrites));
+  if (first === undefined) return { serves: true, status: await ask() };
   const whole = first.healthy ? first : await poll(RESYNC_GRACE_MS, () => look(({ healthy }) => healthy));
   return { serves: true, status: whole ?? (await ask()) };
 }
@@ -50,11 +55,13 @@ function isStuck({ nodes, routing: { tables } }: ClusterStatus): boolean {
 
 /** How many of a chain's targets must serve for it to take writes. */
 export function writeQuorum(replicas: number): number {
-  return Math.min(2, replicas);
+  return Math.min(SAFE_COPIES, replicas);
 }
 
-function takesWrites({ routing: { chains, nodes } }: ClusterStatus): boolean {
-  const hasMeta = nodes.some(({ role, state }) => role === "meta" && state === "up");
-  const writable = chains.every((chain) => servingCount(chain) >= writeQuorum(chain.targets.length));
-  return hasMeta && chains.length > 0 && writable;
+function hasServices({ routing: { chains, nodes } }: ClusterStatus): boolean {
+  return chains.length > 0 && nodes.some(({ role, state }) => role === "meta" && state === "up");
+}
+
+function takesWrites({ routing: { chains } }: ClusterStatus): boolean {
+  return chains.every((chain) => servingCount(chain) >= writeQuorum(chain.targets.length));
 }

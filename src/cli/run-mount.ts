@@ -27,7 +27,7 @@ export async function runMount({ cluster, path }: MountJob, log: Log): Promise<R
     const presence = new Presence(link, { id, role: "mount", address: "", pid: process.pid, metrics, dir: path });
     let wasBusy = false;
     return {
-      ended: mount.ended.then(() => files.close()).finally(() => presence.close()),
+      ended: mount.ended.finally(() => files.close()).finally(() => presence.close()),
       stop() {
         mount.unmount({ force: wasBusy }).catch((error) => {
           wasBusy = true;

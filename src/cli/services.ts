@@ -48,14 +48,17 @@ export async function stopServices(dir: ClusterDir, services: readonly ServicePl
 export async function takeDown(dir: ClusterDir, plan: Plan): Promise<boolean> {
   const { mountsOf, unmount } = await import("./mounts.ts");
   const mounts = mountsOf(plan.id);
+  const losses: Fault[] = [];
   // The later one may lie inside the earlier.
   for (const path of mounts.toReversed()) {
     await unmount(path).catch((error) => {
-      if (!isFault(error, "NotFound")) throw error;
+      if (isFault(error, "WritesLost")) losses.push(error);
+      else if (!isFault(error, "NotFound")) throw error;
     });
   }
   const running = plan.services.filter((service) => isRunning(dir, service));
   await stopServices(dir, running);
+  for (const loss of losses) throw loss;
   return mounts.length + running.length > 0;
 }
 

@@ -27,6 +27,7 @@ export const FAULTS = {
   Invalid: final("EINVAL"),
   Unsupported: final("EOPNOTSUPP"),
   InUse: final("EBUSY"),
+  WritesLost: final("EIO"),
   SessionExpired: final("EIO"),
 
   // Chains

@@ -3,7 +3,7 @@
  * in declared order, without names or padding. One declaration gives the type, the writer
  * and a reader that refuses bad input with a `Malformed` fault.
  */
-import { type ByteString, KiB } from "./bytes.ts";
+import { type ByteString, KiB, MiB } from "./bytes.ts";
 import { Fault, must } from "./errors.ts";
 
 export interface Layout<T> {
@@ -62,6 +62,7 @@ export function encode<T>(layout: Layout<T>, value: T): Buffer {
   layout.write(scratch, value);
   const encoded = Buffer.allocUnsafe(scratch.at);
   scratch.buffer.copy(encoded, 0, 0, scratch.at);
+  if (scratch.buffer.length > MiB) scratch.buffer = Buffer.allocUnsafe(KiB);
   return encoded;
 }
 

@@ -83,7 +83,7 @@ function chainRows(status: ClusterStatus, ailing: readonly Chain[]): string[][] 
       const sync = syncProgress(status, id, node);
       const progress =
         sync && ` (${plural(sync.checkedChunks, "chunk")} checked, ${formatBytes(sync.copiedBytes)} copied)`;
-      return `${node} ${state}${progress ?? ""}`;
+      return `${node} ${state}${progress ?? ""}${sync?.obstacle ? `, but ${sync.obstacle}` : ""}`;
     });
     return [String(id), String(version), described.join(", ")];
   });

@@ -1,8 +1,8 @@
+import { finishAll } from "../core/tasks.ts";
 import type { IndexStore } from "../kv/index-store.ts";
 import type { FileWrite } from "./blocks.ts";
 import type { Changed } from "./chunk-index.ts";
 import type { Context } from "./context.ts";
-import { finishAll } from "./health.ts";
 import type { Ledger } from "./ledger.ts";
 import { CHECKPOINT_KEY, Checkpoint, ChunkRecord, encodeValue, type JournalStart } from "./records.ts";
 

@@ -32,8 +32,3 @@ export class Health {
 export function damagedDisk(path: string, cause: string): Fault {
   return new Fault("DiskFailed", `${path} is damaged: ${cause}. Replace or empty it, and its chains will rebuild it`);
 }
-
-/** Unlike `Promise.all`, it waits for the rest after a failure, since they still borrow their buffers. */
-export async function finishAll(calls: readonly Promise<unknown>[]): Promise<void> {
-  for (const result of await Promise.allSettled(calls)) if (result.status === "rejected") throw result.reason;
-}

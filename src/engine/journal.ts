@@ -2,11 +2,11 @@ import { KiB, MiB } from "../core/bytes.ts";
 import type { Timer } from "../core/clock.ts";
 import { type Fault, must } from "../core/errors.ts";
 import { Writer } from "../core/layout.ts";
+import { finishAll } from "../core/tasks.ts";
 import type { DiskFile } from "../sys/disk.ts";
 import type { FileWrite } from "./blocks.ts";
 import type { Context } from "./context.ts";
 import { frameGroup, HEADER_BYTES } from "./groups.ts";
-import { finishAll } from "./health.ts";
 import { Entry, type JournalStart } from "./records.ts";
 
 /** A flush of space that was never written must also commit metadata, so zeros are laid ahead in steps. */

@@ -2,6 +2,7 @@
 import type { ByteString } from "../core/bytes.ts";
 import { PAGE_SIZE, sumPages } from "../core/checksum.ts";
 import { Fault, must } from "../core/errors.ts";
+import { finishAll } from "../core/tasks.ts";
 import { NO_VERSION } from "../core/version.ts";
 import type { DiskFile } from "../sys/disk.ts";
 import { classBytes, makeBlock, POOL_FILE_BYTES, pagePosition } from "./blocks.ts";
@@ -10,7 +11,6 @@ import type { Context } from "./context.ts";
 import type { ChunkChange, Edit, Update } from "./contract.ts";
 import { readFile } from "./format.ts";
 import { parseJournal } from "./groups.ts";
-import { finishAll } from "./health.ts";
 import type { Ledger } from "./ledger.ts";
 import { loadPages, spanLength } from "./pages.ts";
 import { chunkKey, type Delta, type Entry, type JournalStart, type Outline } from "./records.ts";

@@ -1,10 +1,10 @@
 import type { ByteString } from "../core/bytes.ts";
 import { assert, Fault, must } from "../core/errors.ts";
+import { finishAll } from "../core/tasks.ts";
 import { NO_VERSION, type Version } from "../core/version.ts";
 import type { DiskFile } from "../sys/disk.ts";
 import type { Context } from "./context.ts";
 import type { ChunkImage, EngineEvents, TargetStore, Update } from "./contract.ts";
-import { finishAll } from "./health.ts";
 import type { Waiter } from "./journal.ts";
 import type { TargetState } from "./ledger.ts";
 import type { Recorder } from "./recorder.ts";

@@ -31,6 +31,8 @@ export type Damage = Map<number, number>;
 export interface Outlook {
   /** The node whose copy has every acknowledged write. If there is one, nothing is damaged. */
   readonly heir: string | undefined;
+  /** Nodes that are down, or have a failed disk, and whose copies would do as well. */
+  readonly absentHeirs: readonly string[];
   readonly damage: Damage;
 }
 
@@ -55,27 +57,28 @@ export class Abandonment {
 
   /** What `carryOut` would do now. Changes nothing. */
   async preview(): Promise<Outlook> {
-    const { heir } = await askManager(this.#link, abandonChain, { chain: this.#chain, confirmed: false });
+    const { heir, absentHeirs } = await askManager(this.#link, abandonChain, { chain: this.#chain });
     const damage: Damage = new Map();
     if (heir === undefined) for await (const share of this.#shares(false)) note(damage, share);
-    return { heir, damage };
+    return { heir, absentHeirs, damage };
   }
 
-  async carryOut(): Promise<Outlook> {
+  /** `heir` is what the preview said. If that no longer holds, nothing is done. */
+  async carryOut(heir: string | undefined): Promise<Outlook> {
     const chain = this.#chain;
-    const { heir } = await askManager(this.#link, abandonChain, { chain, confirmed: true });
+    const { absentHeirs } = await askManager(this.#link, abandonChain, { chain, confirmed: { heir } });
     const damage: Damage = new Map();
     const { routing } = this.#link;
     routing.accept(await askManager(this.#link, currentRouting, undefined));
     const { abandonedAt } = must(routing.chain(chain));
-    if (abandonedAt === undefined) return { heir, damage };
+    if (abandonedAt === undefined) return { heir, absentHeirs, damage };
 
     await this.#take(abandonedAt, "wipe", async (send) => {
       while (await send([{ kind: "removeRange", start: keyAfter(PROGRESS_KEY), end: END_OF_CHUNK_KEYS }]));
     });
     await this.#take(abandonedAt, "mark", (send) => this.#mark(send, damage));
     await askManager(this.#link, reopenChain, { chain, abandonedAt });
-    return { heir, damage };
+    return { heir, absentHeirs, damage };
   }
 
   /** Yields each name of each damaged file, and then the files that have none. */

@@ -3,12 +3,18 @@ import { Fault } from "../core/errors.ts";
 import type { Chain, Target } from "../protocol/routing.ts";
 import type { Primary } from "./primary.ts";
 
-export async function abandon(primary: Primary, id: number, confirmed: boolean): Promise<{ heir?: string }> {
+export async function abandon(
+  primary: Primary,
+  id: number,
+  confirmed: { readonly heir?: string } | undefined,
+): Promise<{ heir?: string; absentHeirs: string[] }> {
   const { roster, routing } = primary;
   const chain = find(primary, id);
   const holders = chain.targets.filter(({ state }) => state === "serving" || state === "lastsrv");
   const alive = holders.find((target) => roster.sight(chain, target, routing.version).health !== "gone");
-  if (alive !== undefined && chain.abandonedAt !== undefined) return {};
+  // It has been done already, and this is a retry or a run that takes up the work.
+  if (alive !== undefined && chain.abandonedAt !== undefined && !confirmed?.heir) return { absentHeirs: [] };
+  if (alive !== undefined && alive.node === confirmed?.heir) return { heir: alive.node, absentHeirs: [] };
   if (alive !== undefined || holders.some(({ state }) => state === "serving")) {
     throw new Fault(
       "InUse",
@@ -24,7 +30,7 @@ export async function abandon(primary: Primary, id: number, confirmed: boolean):
     if (report?.chainVersion !== chain.version)
       throw new Fault("Busy", `${target.node} has yet to report on chain ${id}`);
     const { incarnation } = disk;
-    return { target, incarnation, inherits: target.heir && report.whole && incarnation === target.incarnation };
+    return { target, incarnation, inherits: target.heir && !report.lacking && incarnation === target.incarnation };
   });
   const host = hosts.find(({ inherits }) => inherits) ?? hosts[0];
   if (host === undefined) {
@@ -39,9 +45,20 @@ export async function abandon(primary: Primary, id: number, confirmed: boolean):
   const rest = chain.targets
     .filter((target) => target !== host.target)
     .map((target): Target => ({ ...target, state: "offline", heir: host.inherits && target.heir }));
-  const abandonedAt = host.inherits ? chain.abandonedAt : version;
-  if (confirmed) await primary.replaceChain({ id, version, targets: [first, ...rest], abandonedAt });
-  return abandonedAt === undefined ? { heir: first.node } : {};
+  // While a chain is abandoned, one copy alone acknowledges its marks, so no heir is sure to have them.
+  const heir = host.inherits && chain.abandonedAt === undefined ? first.node : undefined;
+  if (confirmed !== undefined) {
+    if (confirmed.heir !== heir) {
+      throw new Fault(
+        "ConditionFailed",
+        `the copies of chain ${id} changed meanwhile, so nothing was done; look again`,
+      );
+    }
+    const abandonedAt = heir === undefined ? version : undefined;
+    await primary.replaceChain({ id, version, targets: [first, ...rest], foundedAt: version, abandonedAt });
+  }
+  const absent = chain.targets.filter((to) => to.heir && !hosts.some(({ target }) => target === to));
+  return { heir, absentHeirs: absent.map(({ node }) => node) };
 }
 
 /** `abandonedAt` says which abandonment the caller has marked the losses of. */
@@ -53,7 +70,7 @@ export async function reopen(primary: Primary, id: number, abandonedAt: number):
   }
   // Whoever missed the abandonment is no heir to the chain that follows it.
   const targets = chain.targets.map((target) => ({ ...target, heir: false }));
-  await primary.replaceChain({ id, version: chain.version + 1, targets });
+  await primary.replaceChain({ id, version: chain.version + 1, targets, foundedAt: chain.foundedAt });
 }
 
 function find({ routing }: Primary, id: number): Chain {

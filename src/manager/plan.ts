@@ -23,6 +23,6 @@ export function firstTable(plan: ClusterPlan, roster: Roster): { table: ChainTab
     );
   if (new Set(disks.map(({ node }) => node)).size < Math.max(storageNodes, replicas)) return undefined;
   const placed = placeChains(disks, replicas, chainsPerDisk * disks.length);
-  const chains = placed.map((targets, i) => ({ id: i + 1, version: 1, targets }));
+  const chains = placed.map((targets, i) => ({ id: i + 1, version: 1, targets, foundedAt: 0 }));
   return { table: { id: DEFAULT_TABLE, replicas, chains: chains.map(({ id }) => id) }, chains };
 }

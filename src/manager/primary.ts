@@ -20,6 +20,8 @@ export interface PrimaryOptions {
   readonly cluster: string;
   readonly kv: Kv;
   readonly plan: ClusterPlan;
+  /** Undefined if there is no other manager. Otherwise, told when this one has stopped because it hears no storage. */
+  readonly onCutOff: (() => void) | undefined;
   /** Told of each routing once it is durable. */
   onRouting(routing: Routing): void;
 }
@@ -95,6 +97,14 @@ export class Primary {
 
     this.roster.forgetSilentMounts();
     const before = this.#routing;
+    const storage = before.nodes.filter(({ role }) => role === "storage");
+    const { onCutOff } = this.#options;
+    // This manager may be the one that is cut off, and it must not then declare every chain dead.
+    if (onCutOff && storage.length > 0 && storage.every(({ id }) => this.roster.isUp("storage", id) === false)) {
+      this.stop();
+      onCutOff();
+      return;
+    }
     this.#votes.count(before.chains, this.roster);
     const first = before.tables.length === 0 ? firstTable(this.#options.plan, this.roster) : undefined;
     const next: Routing = {

@@ -52,6 +52,9 @@ export async function startManager(host: Host, options: ManagerOptions): Promise
   };
 }
 
+/** Time to resign, and for every other manager to notice. */
+const STAND_BACK_MS = 3 * RENEW_MS;
+
 interface Watcher {
   readonly after: number;
   readonly timer: Timer;
@@ -66,6 +69,7 @@ class Manager {
   readonly #watchers = new Set<Watcher>();
   #primary: Primary | undefined;
   #standing: Promise<void> | undefined;
+  #standingBackUntil = Number.NEGATIVE_INFINITY;
   #closed = false;
 
   constructor(host: Host, options: ManagerOptions, server: RpcServer) {
@@ -108,7 +112,8 @@ class Manager {
 
   async #stand(): Promise<void> {
     const host = this.#host;
-    const { cluster, kv, plan } = this.#options;
+    const { cluster, kv, plan, managers } = this.#options;
+    if (host.clock.now() < this.#standingBackUntil) return this.#election.resign();
     const before = this.#primary?.acting ? this.#primary : undefined;
     const term = await this.#election.stand(before?.term.epoch);
     if (before !== undefined && term?.epoch === before.term.epoch) {
@@ -120,10 +125,24 @@ class Manager {
 
     const routing = await transact(host, kv, (transaction) => readRouting(transaction, cluster));
     const onRouting = (next: Routing): void => this.#announce(next);
-    this.#primary = new Primary(host, { cluster, kv, plan, onRouting }, term, routing, this.#election.rivalEnd);
+    const onCutOff = managers.length > 1 ? () => this.#standBack() : undefined;
+    this.#primary = new Primary(
+      host,
+      { cluster, kv, plan, onRouting, onCutOff },
+      term,
+      routing,
+      this.#election.rivalEnd,
+    );
     host.metrics.count("manager_elected");
     host.log.info({ epoch: term.epoch, routing: routing.version }, "this manager is the primary");
     this.#announce(routing);
+  }
+
+  #standBack(): void {
+    const { clock, log, metrics } = this.#host;
+    log.warn({}, "no storage node reaches this manager, so it lets another try");
+    metrics.count("manager_stood_back");
+    this.#standingBackUntil = clock.now() + STAND_BACK_MS;
   }
 
   #complain(error: unknown): void {

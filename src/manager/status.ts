@@ -29,7 +29,7 @@ export function statusOf(primary: string, routing: Routing, roster: Roster): Clu
     ),
   );
   return {
-    healthy: serves.length > 0 && serves.every(Boolean),
+    healthy: serves.length > 0 && serves.every(Boolean) && routing.chains.every((chain) => !chain.abandonedAt),
     primary,
     routing,
     nodes: [...heard, ...silent],

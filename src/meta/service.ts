@@ -1,4 +1,3 @@
-import { ChainClient } from "../chain/client.ts";
 import { Presence } from "../chain/presence.ts";
 import { describeService, linkService, type Service, type ServiceOptions } from "../chain/service.ts";
 import type { Kv } from "../kv/kv.ts";
@@ -28,7 +27,7 @@ export async function startMeta(host: Host, options: MetaOptions): Promise<Servi
   try {
     const around = {
       cluster: options.cluster,
-      chains: new ChainClient(host, link.caller, link.routing, CHAIN_PATIENCE_MS),
+      chains: link.chainsWith(CHAIN_PATIENCE_MS),
       table: (id: number) => link.routing.table(id),
       onDuty: () => firstMeta(link.routing.current) === options.id,
     };

@@ -8,6 +8,8 @@ export const MAX_KEY_LENGTH = 1536;
 export const MAX_ATTRIBUTES_LENGTH = 16 * KiB;
 /** For the changes and the conditions of one update, and the reads of one batch. */
 export const MAX_BATCH_LENGTH = 1024;
+/** For the reads of one batch, together. */
+export const MAX_READ_BYTES = MAX_CHUNK_SIZE + 16 * MiB;
 /** For the keys and attributes of one update, together. */
 export const MAX_UPDATE_TEXT = 128 * KiB;
 /** An update's `removeRange` changes take at most this many chunks between them, the first ones. */

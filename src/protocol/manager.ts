@@ -63,15 +63,21 @@ export const DiskReport = struct({
 });
 export type DiskReport = Value<typeof DiskReport>;
 
-export const SyncProgress = struct({ checkedChunks: u53, copiedChunks: u53, copiedBytes: u53 });
+export const SyncProgress = struct({
+  checkedChunks: u53,
+  copiedChunks: u53,
+  copiedBytes: u53,
+  /** Why its last step failed, until one succeeds. */
+  obstacle: optional(text),
+});
 export type SyncProgress = Value<typeof SyncProgress>;
 
 export const TargetReport = struct({
   chain: u32,
   chainVersion: u32,
   state: oneOf(LOCAL_STATES),
-  /** Its chunks are those of one moment in the chain's history, though perhaps not the latest. */
-  whole: bool,
+  /** It has found that it lost updates which it once had. */
+  lacking: bool,
   sync: optional(SyncProgress),
 });
 export type TargetReport = Value<typeof TargetReport>;
@@ -170,14 +176,15 @@ export const currentRouting = method({
 /**
  * For a chain that waits for copies which will never come back. It goes on from an heir, which loses no acknowledged
  * write, and otherwise with no data: the caller must then mark what was lost, and call `reopenChain`.
- * Without `confirmed`, this only says which it would be.
+ * Without `confirmed`, this only says which it would be. With it, it fails unless that is still so.
  */
 export const abandonChain = method({
   id: 0x105,
   name: "abandonChain",
   roles: ["admin"],
-  request: struct({ chain: u32, confirmed: bool }),
-  response: struct({ heir: optional(text) }),
+  request: struct({ chain: u32, confirmed: optional(struct({ heir: optional(text) })) }),
+  /** `absentHeirs` would lose nothing either, if they came back. */
+  response: struct({ heir: optional(text), absentHeirs: list(text) }),
 });
 
 export const reopenChain = method({

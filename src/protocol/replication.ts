@@ -1,5 +1,5 @@
 /** What the targets of a chain say to each other. Each message holds for one chain version only. */
-import { bool, byteString, list, nothing, optional, struct, u32, union, type Value } from "../core/layout.ts";
+import { bool, byteString, list, nothing, optional, struct, u32, u53, union, type Value } from "../core/layout.ts";
 import { method } from "../rpc/method.ts";
 
 const roles = ["storage"] as const;
@@ -11,7 +11,8 @@ const LINK = { ...AT, link: byteString };
 export const Attach = struct({ ...LINK, committed: byteString, pending: list(byteString) });
 export type Attach = Value<typeof Attach>;
 
-export const Attached = struct({ committed: byteString, last: byteString });
+/** `room` is the least space that this target and those after it have for new data, as far as it knows. */
+export const Attached = struct({ committed: byteString, last: byteString, room: u53 });
 export type Attached = Value<typeof Attached>;
 
 /** Makes the successor's log a prefix of the sender's. Nothing else passes on a link before this is answered. */
@@ -47,8 +48,7 @@ export const forward = method({ id: 0x302, name: "forward", roles, request: Forw
 export const Settle = struct({ ...LINK, version: byteString });
 export type Settle = Value<typeof Settle>;
 
-/** `full` is true if this target or one after it has no room for new data. */
-export const Settled = struct({ full: bool });
+export const Settled = struct({ room: u53 });
 export type Settled = Value<typeof Settled>;
 
 /** Says that the log is durable up to `version` at the sender and all before it. Answered once that is committed. */
@@ -58,7 +58,8 @@ export const Probed = struct({
   committed: byteString,
   /** It is the last writer, and has committed all that any earlier one may have. */
   authoritative: bool,
-  full: bool,
+  /** On its own disk. */
+  room: u53,
 });
 export type Probed = Value<typeof Probed>;
 

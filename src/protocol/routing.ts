@@ -28,6 +28,8 @@ export const Chain = struct({
   id: u32,
   version: u32,
   targets: list(Target),
+  /** The version at which an operator last made one target the start of a new history, or 0. */
+  foundedAt: u32,
   /** The version at which its data was given up. Until that is cleared, it takes only an administrator's updates. */
   abandonedAt: optional(u32),
 });

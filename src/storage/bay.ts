@@ -1,5 +1,5 @@
 import type { Timer } from "../core/clock.ts";
-import { expectFault, type Fault } from "../core/errors.ts";
+import { expectFault, Fault } from "../core/errors.ts";
 import type { ChunkEngine, EngineEvents } from "../engine/contract.ts";
 import { openEngine } from "../engine/engine.ts";
 import type { EngineSizes } from "../engine/sizes.ts";
@@ -11,6 +11,9 @@ import type { NodeContext } from "./context.ts";
 import { Mender } from "./mender.ts";
 import { Replica } from "./replica.ts";
 import { Scrubber } from "./scrubber.ts";
+
+/** In the time after which a disk counts as hung. */
+export const PROGRESS_CHECKS = 6;
 
 interface OpenDisk {
   readonly disk: Disk;
@@ -44,6 +47,8 @@ export class Bay {
   #engine: ChunkEngine | undefined;
   #scrubber: Scrubber | undefined;
   #failure: Fault | undefined;
+  /** How many checks each unflushed write has been seen in. */
+  #waits = new Map<string, number>();
   #watch: Timer | undefined;
   /** Opening and closing the disk, which `close` must wait for. */
   #busy: Promise<void> = Promise.resolve();
@@ -81,6 +86,24 @@ export class Bay {
       const replica = this.replicas.get(chain.id) ?? new Replica(this.#node, engine, chain.id);
       this.replicas.set(chain.id, replica);
       replica.follow(chain);
+    }
+  }
+
+  /** Call it at a steady pace. Counting calls, not time, keeps a pause of this process from looking like a hung disk. */
+  checkProgress(): void {
+    const before = this.#waits;
+    this.#waits = new Map();
+    for (const [chain, { unflushed }] of this.replicas) {
+      if (unflushed === undefined) continue;
+      const what = `${chain} ${unflushed}`;
+      this.#waits.set(what, (before.get(what) ?? 0) + 1);
+    }
+    if (Math.max(0, ...this.#waits.values()) > PROGRESS_CHECKS) {
+      this.#node.host.metrics.count("disk_hung");
+      const seconds = this.#node.limits.hungDiskMs / 1000;
+      this.#fail(
+        new Fault("DiskFailed", `${this.#options.path} has not finished a write in ${seconds} s; check its device`),
+      );
     }
   }
 
@@ -137,6 +160,7 @@ export class Bay {
   }
 
   #fail(fault: Fault): void {
+    if (this.#failure !== undefined) return;
     const { log, metrics } = this.#node.host;
     log.error({ disk: this.#options.path, cause: fault.message }, "a disk has failed, and its targets are offline");
     metrics.count("disk_failed");
@@ -154,6 +178,8 @@ export class Bay {
       const usable = this.#failure?.code === "NoSpace" || (await found.disk.list().then(isBlank, () => false));
       if (!usable) return found.index.close().finally(() => found.disk.close());
       await this.#mount(found);
+      // The manager may have begun to drop this disk's targets since it granted the lease.
+      this.#node.renounceLease();
       host.metrics.count("disk_replaced");
       host.log.info({ disk: this.#options.path }, "a disk is back in service");
     };

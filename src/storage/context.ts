@@ -20,6 +20,8 @@ export interface NodeContext {
   /** The client updates that this node's heads hold. */
   admittedBytes: number;
   isLeased(): boolean;
+  /** Until a heartbeat that is sent from now on is answered. */
+  renounceLease(): void;
   /** A target's local state has changed, so the manager should hear soon. */
   announce(): void;
 }

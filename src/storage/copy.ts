@@ -4,7 +4,7 @@ import { checksum, PAGE_SIZE } from "../core/checksum.ts";
 import { Fault } from "../core/errors.ts";
 import type { Version } from "../core/version.ts";
 import type { ChunkImage } from "../engine/contract.ts";
-import { END_OF_CHUNK_KEYS, MAX_BATCH_LENGTH } from "../protocol/chunks.ts";
+import { END_OF_CHUNK_KEYS } from "../protocol/chunks.ts";
 import {
   type ChunkDigest,
   type DigestReply,
@@ -30,8 +30,7 @@ export function digestChunks({ store }: Replica, start: ByteString, end: ByteStr
 
 export async function serveDigest(replica: Replica, request: DigestRequest): Promise<DigestReply> {
   const committed = catchUpWith(replica, request);
-  const limit = Math.min(request.limit, MAX_BATCH_LENGTH);
-  return { committed, chunks: await digestChunks(replica, request.start, END_OF_CHUNK_KEYS, limit) };
+  return { committed, chunks: await digestChunks(replica, request.start, END_OF_CHUNK_KEYS, request.limit) };
 }
 
 export async function serveFetch(replica: Replica, request: FetchRequest, call: Call): Promise<FetchReply> {

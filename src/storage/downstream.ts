@@ -10,6 +10,8 @@ import { packChanges } from "./wire.ts";
 
 /** Only a safety net. A dead successor ends the wait sooner, by leaving the chain. */
 const LINK_TIMEOUT_MS = 5000;
+const LONGEST_TIMEOUT_MS = 600_000;
+const FRESH_ATTACH_MS = 1000;
 const FIRST_PAUSE_MS = 2;
 const LONGEST_PAUSE_MS = 200;
 
@@ -22,15 +24,17 @@ interface Link {
 
 /** A target's link to its successor, for one chain version. Whatever goes wrong, it attaches again. */
 export class Downstream {
-  /** As last heard: a target after this one has no room for new data. */
-  full = false;
+  /** As last heard: the least space that the targets after this one have for new data. */
+  room = Number.POSITIVE_INFINITY;
   readonly #replica: Replica;
   readonly #chain: Chain;
   readonly #successor: string;
   #link: Link | undefined;
   #attempts = 0;
+  #attachedAt = 0;
   #pause: Timer | undefined;
   #pauseMs = FIRST_PAUSE_MS;
+  #timeoutMs = LINK_TIMEOUT_MS;
 
   constructor(replica: Replica, chain: Chain, successor: string) {
     this.#replica = replica;
@@ -57,9 +61,10 @@ export class Downstream {
     if (ready > log.committed && !link.settling) void this.#settle(link, ready);
   }
 
-  /** The successor has no link. An attachment under way will see to that. */
+  /** The successor has no link. An attachment that has just left will see to that. */
   invited(): void {
-    if (this.#link === undefined || this.#link.sent !== undefined) void this.#attach();
+    const underWay = this.#link !== undefined && this.#link.sent === undefined;
+    if (!underWay || this.#replica.node.host.clock.now() - this.#attachedAt > FRESH_ATTACH_MS) void this.#attach();
   }
 
   close(): void {
@@ -76,15 +81,17 @@ export class Downstream {
       settling: false,
     };
     this.#link = link;
+    this.#attachedAt = node.host.clock.now();
     const { committed, last } = log;
     const pending = log.entries.map(({ update }) => update.version);
     const request = { chain: this.#chain.id, chainVersion: this.#chain.version, link: link.id, committed, pending };
     try {
-      const reply = await node.replication.call(this.#successor, attach, request, { timeoutMs: LINK_TIMEOUT_MS });
+      const reply = await node.replication.call(this.#successor, attach, request, { timeoutMs: this.#timeoutMs });
       if (this.#link !== link) return;
       // The successor now waits for all that it was offered, and some of that may have been dropped since.
       if (!log.has(last)) return this.#attach();
       link.sent = reply.last;
+      this.room = reply.room;
       log.commitThrough(reply.committed);
       this.#replica.advance();
     } catch (error) {
@@ -113,10 +120,11 @@ export class Downstream {
     const request = { chain: this.#chain.id, chainVersion: this.#chain.version, link: link.id, version };
     link.settling = true;
     try {
-      const reply = await node.replication.call(this.#successor, settle, request, { timeoutMs: LINK_TIMEOUT_MS });
+      const reply = await node.replication.call(this.#successor, settle, request, { timeoutMs: this.#timeoutMs });
       if (this.#link !== link) return;
       link.settling = false;
-      this.full = reply.full;
+      this.room = reply.room;
+      this.#timeoutMs = Math.max(LINK_TIMEOUT_MS, this.#timeoutMs / 2);
       this.#pauseMs = FIRST_PAUSE_MS;
       log.commitThrough(version);
       this.#replica.advance();
@@ -126,12 +134,12 @@ export class Downstream {
   }
 
   #broke(link: Link, error: unknown): void {
-    const { host, replication } = this.#replica.node;
+    const { host } = this.#replica.node;
     const fault = expectFault(error);
     if (this.#link !== link) return;
     if (link.sent !== undefined) host.metrics.count("link_broke");
-    // An attachment waits for no disk, so a connection that does not answer one is dead.
-    else if (fault.code === "Timeout") replication.disconnect(this.#successor);
+    // Calls queue behind payloads, and a large one on a slow network must get through in the end.
+    if (fault.code === "Timeout") this.#timeoutMs = Math.min(2 * this.#timeoutMs, LONGEST_TIMEOUT_MS);
     this.#link = undefined;
     this.#pause = host.clock.after(this.#pauseMs, () => this.#attach());
     this.#pauseMs = Math.min(2 * this.#pauseMs, LONGEST_PAUSE_MS);

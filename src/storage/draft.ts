@@ -34,7 +34,6 @@ export class Draft {
   /** Roughly the size of the message that will carry it, without the payloads. */
   weight = 0;
   segments = 0;
-  bytes = 0;
   readonly #store: TargetStore;
   readonly #chunks = new Map<ByteString, Sketch>();
 
@@ -57,6 +56,9 @@ export class Draft {
   }
 
   setAttributes(key: ByteString, attributes: ByteString): void {
+    // Recovery gives every such edit the final value, so many of them could grow too large to forward.
+    const chunk = this.#chunk(key);
+    if (chunk.edits.length > 0) chunk.edits = chunk.edits.filter(({ kind }) => kind !== "attributes");
     this.#edit(key, { kind: "attributes", attributes }, 0).attributes = attributes;
     this.weight += attributes.length;
   }
@@ -74,7 +76,7 @@ export class Draft {
     if (unmet !== undefined) {
       return { kind: "refused", code: unmet.kind === "version" ? "ConditionFailed" : "StaleFile" };
     }
-    if (full && payloads.length > 0) return { kind: "refused", code: "NoSpace" };
+    if (full) return { kind: "refused", code: "NoSpace" };
     const writes = this.#placeWrites(changes, payloads);
     if (writes === undefined) return { kind: "refused", code: "FileTooLarge" };
 
@@ -88,7 +90,6 @@ export class Draft {
         const write = must(writes[written++]);
         this.#edit(change.key, write, write.offset + write.data.length);
         this.segments++;
-        this.bytes += write.data.length;
         if (change.kind === "append") appendedAt = write.offset;
       }
     }

@@ -1,9 +1,11 @@
 import { Fault } from "../core/errors.ts";
 import { listChunks, read, update } from "../protocol/chunks.ts";
 import { attach, digest, fetchChunk, forward, invite, ping, probe, settle } from "../protocol/replication.ts";
+import type { Call } from "../rpc/method.ts";
 import type { RpcServer } from "../rpc/server.ts";
 import type { Bay } from "./bay.ts";
 import { serveDigest, serveFetch } from "./copy.ts";
+import type { Post } from "./post.ts";
 import { listRange, ReadBatch } from "./reads.ts";
 import type { Replica } from "./replica.ts";
 import type { Upstream } from "./upstream.ts";
@@ -24,11 +26,17 @@ export function handleChains(server: RpcServer, node: string, bays: readonly Bay
     return replica;
   };
   /** Runs one step of a link from upstream, and then whatever that step has made possible. */
-  const onLink = <T>(at: { chain: number; chainVersion: number }, step: (upstream: Upstream) => T): T => {
+  const onLink = <T>(
+    at: { chain: number; chainVersion: number },
+    { peer }: Call,
+    step: (upstream: Upstream, post: Post) => T,
+  ): T => {
     const replica = replicaOf(at.chain);
-    const { upstream } = replica.postAt(at.chainVersion);
-    if (upstream === undefined) throw new Fault("StaleChain", `${node} is its head`);
-    const result = step(upstream);
+    const post = replica.postAt(at.chainVersion);
+    if (post.upstream === undefined || post.predecessor !== peer.id) {
+      throw new Fault("StaleChain", `${node} does not come after ${peer.id} in the chain`);
+    }
+    const result = step(post.upstream, post);
     replica.advance();
     return result;
   };
@@ -46,13 +54,13 @@ export function handleChains(server: RpcServer, node: string, bays: readonly Bay
     return listRange(replicaOf(chain), start, end, limit);
   });
 
-  server.handle(attach, (request) => onLink(request, (upstream) => upstream.attach(request)));
-  server.handle(forward, (message, call) => void onLink(message, (upstream) => upstream.forward(message, call)));
-  server.handle(settle, async (request) => {
-    const post = replicaOf(request.chain).postAt(request.chainVersion);
-    await onLink(request, (upstream) => upstream.settle(request));
-    return { full: post.full };
-  });
+  server.handle(attach, (request, call) =>
+    onLink(request, call, (upstream, { room }) => ({ ...upstream.attach(request), room })),
+  );
+  server.handle(forward, (message, call) => void onLink(message, call, (upstream) => upstream.forward(message, call)));
+  server.handle(settle, (request, call) =>
+    onLink(request, call, (upstream, post) => upstream.settle(request).then(() => ({ room: post.room }))),
+  );
   server.handle(invite, ({ chain, chainVersion }) => void replicaOf(chain).postAt(chainVersion).downstream?.invited());
   server.handle(probe, ({ chain, chainVersion }) => replicaOf(chain).probed(chainVersion));
   server.handle(digest, (request) => serveDigest(replicaOf(request.chain), request));

@@ -1,5 +1,6 @@
 import { serving } from "../chain/routing-view.ts";
 import { type ByteString, keyAfter } from "../core/bytes.ts";
+import type { Timer } from "../core/clock.ts";
 import { expectFault, Fault, must } from "../core/errors.ts";
 import { makeVersion, type Version } from "../core/version.ts";
 import {
@@ -16,18 +17,24 @@ import { OVERHEAD_BYTES } from "./limits.ts";
 import type { Replica } from "./replica.ts";
 import { END_OF_SLOT_KEYS, FIRST_SLOT_KEY, forget, HORIZON_KEY, recall, remember, slotKey } from "./retry-table.ts";
 
+/** Under a client's own deadline, so that a stalled chain does not collect copies of each request. */
+const LONGEST_WAIT_MS = 10_000;
+
 interface Request {
   readonly request: UpdateRequest;
   readonly call: Call;
+  /** In memory. */
   readonly bytes: number;
-  readonly full: boolean;
+  /** On disk. */
+  readonly cost: number;
+  readonly arrivedAt: number;
   readonly resolve: (reply: UpdateReply) => void;
   readonly reject: (fault: Fault) => void;
 }
 
 interface Answer {
   readonly to: Request;
-  readonly outcome: Outcome | undefined;
+  readonly outcome: Outcome;
   /** It may be given once this is committed. */
   readonly after: Version;
 }
@@ -39,20 +46,25 @@ export class Head {
   readonly #degraded: boolean;
   readonly #queue: Request[] = [];
   readonly #answers: Answer[] = [];
+  readonly #room: () => number;
+  /** The sum over `#answers`. */
+  #pendingCost = 0;
+  #expiry: Timer | undefined;
   #counter = 0;
   /** What was committed at the last sweep of the retry table, and when. */
   #mark: { readonly version: Version; readonly at: number };
   #sweep: { readonly through: Version; start: ByteString } | undefined;
 
-  constructor(replica: Replica, chain: Chain) {
+  /** `room` gives the space that every target of the chain has left. */
+  constructor(replica: Replica, chain: Chain, room: () => number) {
+    this.#room = room;
     this.#replica = replica;
     this.#chain = chain;
     this.#degraded = serving(chain).length < Math.min(SAFE_COPIES, chain.targets.length);
     this.#mark = { version: replica.log.committed, at: replica.node.host.clock.now() };
   }
 
-  /** With `full`, a request that carries data is refused for want of space. */
-  submit(request: UpdateRequest, call: Call, full: boolean): Promise<UpdateReply> {
+  submit(request: UpdateRequest, call: Call, cost: number): Promise<UpdateReply> {
     const { node } = this.#replica;
     if (this.#chain.abandonedAt !== undefined) {
       if (call.peer.role !== "admin") throw new Fault("NotServing", 'it waits for "catena chain abandon" to finish');
@@ -60,28 +72,33 @@ export class Head {
       node.host.metrics.count("update_refused_degraded");
       throw new Fault("Degraded", "only one of its targets is serving, and a write needs two");
     }
-    if (node.admittedBytes >= node.limits.admittedBytes) {
+    // A chain that keeps up is never refused on account of one that has stalled.
+    if (node.admittedBytes >= node.limits.admittedBytes && this.#queue.length > 0) {
       node.host.metrics.count("update_refused_busy");
       throw new Fault("Busy", `${node.id} has too many writes waiting`);
     }
     let bytes = OVERHEAD_BYTES;
     for (const { length } of call.bulk) bytes += length;
     node.admittedBytes += bytes;
-    return new Promise((resolve, reject) => this.#queue.push({ request, call, bytes, full, resolve, reject }));
+    const arrivedAt = node.host.clock.now();
+    return new Promise((resolve, reject) => {
+      this.#queue.push({ request, call, bytes, cost, arrivedAt, resolve, reject });
+    });
   }
 
   advance(): void {
     const { log, node } = this.#replica;
-    const hasRoom = (): boolean =>
-      log.entries.length < node.limits.pendingUpdates && log.bytes < node.limits.pendingBytes;
-    while (hasRoom() && this.#isFree(this.#queue[0])) this.#number();
-    while (hasRoom() && this.#sweep !== undefined && !log.isPending(HORIZON_KEY)) this.#sweepPage(this.#sweep);
-
-    for (let answer = this.#answers[0]; answer !== undefined && answer.after <= log.committed; ) {
-      this.#reply(answer.to, answer.outcome);
-      this.#answers.shift();
-      answer = this.#answers[0];
+    while (this.#answers[0] !== undefined && this.#answers[0].after <= log.committed) {
+      const { to, outcome } = must(this.#answers.shift());
+      this.#pendingCost -= to.cost;
+      this.#reply(to, outcome);
     }
+
+    const { pendingUpdates, pendingBytes } = node.limits;
+    const mayNumber = (): boolean => log.entries.length < pendingUpdates && this.#pendingCost < pendingBytes;
+    while (mayNumber() && this.#isFree(this.#queue[0])) this.#number();
+    while (mayNumber() && this.#sweep !== undefined && !log.isPending(HORIZON_KEY)) this.#sweepPage(this.#sweep);
+    if (this.#queue.length > 0) this.#expiry ??= node.host.clock.after(LONGEST_WAIT_MS / 2, () => this.#expire());
   }
 
   /** Starts to forget the outcomes that are older than the chain promises to remember. */
@@ -95,15 +112,29 @@ export class Head {
 
   /** What was numbered is still driven to the tail. A retry finds its outcome, whoever is head by then. */
   close(): void {
+    this.#expiry?.cancel();
     const fault = new Fault("StaleChain", "its targets have changed");
     for (const { to } of this.#answers.splice(0)) this.#fail(to, fault);
     for (const waiting of this.#queue.splice(0)) this.#fail(waiting, fault);
+  }
+
+  #expire(): void {
+    const { node } = this.#replica;
+    const oldest = node.host.clock.now() - LONGEST_WAIT_MS / 2;
+    while (this.#queue[0] !== undefined && this.#queue[0].arrivedAt <= oldest) {
+      node.host.metrics.count("update_waited_too_long");
+      this.#fail(must(this.#queue.shift()), new Fault("Busy", "earlier writes to it have not finished"));
+    }
+    this.#expiry = undefined;
+    this.#replica.advance();
   }
 
   /** A chunk has one pending version at most, and a condition is judged on committed state. */
   #isFree(next: Request | undefined): next is Request {
     if (next === undefined) return false;
     const { log } = this.#replica;
+    // What is pending may not have taken its space yet.
+    if (this.#pendingCost > 0 && this.#pendingCost + next.cost > this.#room()) return false;
     const { slot, conditions, changes } = next.request;
     return !(
       log.isPending(slotKey(slot)) ||
@@ -119,10 +150,11 @@ export class Head {
     const { log, node } = this.#replica;
     const draft = this.#draft();
     const kept: (() => void)[] = [];
-    const fits = ({ call, bytes }: Request): boolean =>
+    const costBefore = this.#pendingCost;
+    const fits = ({ call, cost }: Request): boolean =>
       draft.weight < MAX_UPDATE_TEXT &&
       draft.segments + call.bulk.length <= MAX_BATCH_LENGTH &&
-      draft.bytes + bytes <= node.limits.mergedBytes;
+      this.#pendingCost - costBefore + cost <= node.limits.mergedBytes;
 
     const freePayloads = (): void => {
       for (const release of kept) release();
@@ -154,7 +186,7 @@ export class Head {
 
   #take(draft: Draft, to: Request): void {
     const { metrics } = this.#replica.node.host;
-    const { request, call, full } = to;
+    const { request, call, cost } = to;
     const earlier = recall(draft, request);
     if (earlier === "forgotten") {
       metrics.count("update_forgotten");
@@ -163,13 +195,18 @@ export class Head {
       metrics.count("update_repeated");
       // The first attempt may be in this very draft.
       if (draft.weight === 0) this.#reply(to, earlier);
-      else this.#answers.push({ to, outcome: earlier, after: draft.version });
+      else this.#answerAfter(draft, to, earlier);
     } else {
       // A refusal is recorded too, so it passes down the chain and cannot come from a stale head.
-      const outcome = draft.apply(request, call.bulk, full);
+      const outcome = draft.apply(request, call.bulk, cost > this.#room());
       remember(draft, request, outcome);
-      this.#answers.push({ to, outcome, after: draft.version });
+      this.#answerAfter(draft, to, outcome);
     }
+  }
+
+  #answerAfter({ version }: Draft, to: Request, outcome: Outcome): void {
+    this.#pendingCost += to.cost;
+    this.#answers.push({ to, outcome, after: version });
   }
 
   #sweepPage(sweep: { readonly through: Version; start: ByteString }): void {

@@ -2,7 +2,7 @@ import { KiB, MiB } from "../core/bytes.ts";
 
 /** A storage node's bounds and rates. */
 export interface StorageLimits {
-  /** A head numbers no more updates while its chain has this many pending, or this many bytes. */
+  /** A head numbers no more updates while its chain has this many pending, or they take this many bytes of disk. */
   readonly pendingUpdates: number;
   readonly pendingBytes: number;
   /** Waiting requests join one update until it has this many bytes. */
@@ -21,6 +21,8 @@ export interface StorageLimits {
   readonly firstScrubMs: number;
   /** Between the end of one scrub of a disk and the start of the next. */
   readonly scrubPauseMs: number;
+  /** A disk that finishes no write in this time has failed. Under a client's patience. */
+  readonly hungDiskMs: number;
   /** How often a failed disk is checked for having been replaced. */
   readonly replacementCheckMs: number;
 }
@@ -39,6 +41,7 @@ export const DEFAULT_LIMITS: StorageLimits = {
   scrubBytesPerSecond: 16 * MiB,
   firstScrubMs: 10 * MINUTE_MS,
   scrubPauseMs: 24 * 60 * MINUTE_MS,
+  hungDiskMs: 30_000,
   replacementCheckMs: 2000,
 };
 

@@ -7,7 +7,6 @@ import type { TargetStore, Update } from "../engine/contract.ts";
 export class Entry {
   readonly update: Update;
   readonly previous: Version;
-  readonly bytes: number;
   durable = false;
   readonly #freePayloads: () => void;
   #holds = 1;
@@ -16,10 +15,6 @@ export class Entry {
     this.update = update;
     this.previous = previous;
     this.#freePayloads = freePayloads;
-    this.bytes = 0;
-    for (const { edits } of update.changes) {
-      for (const edit of edits) if (edit.kind === "write") this.bytes += edit.data.length;
-    }
   }
 
   hold(): void {
@@ -40,7 +35,6 @@ export class UpdateLog {
   readonly #onChange: () => void;
   readonly #entries: Entry[] = [];
   readonly #keys = new Set<ByteString>();
-  #bytes = 0;
 
   /** `onChange` runs when an entry becomes durable or is committed. */
   constructor(store: TargetStore, onChange: () => void) {
@@ -51,10 +45,6 @@ export class UpdateLog {
 
   get entries(): readonly Entry[] {
     return this.#entries;
-  }
-
-  get bytes(): number {
-    return this.#bytes;
   }
 
   get committed(): Version {
@@ -135,7 +125,6 @@ export class UpdateLog {
     assert(update.version > this.last, "versions rise along a log");
     const entry = new Entry(update, this.last, freePayloads);
     this.#entries.push(entry);
-    this.#bytes += entry.bytes;
     for (const { key } of update.changes) this.#keys.add(key);
     return entry;
   }
@@ -145,7 +134,6 @@ export class UpdateLog {
   }
 
   #forget(entry: Entry): void {
-    this.#bytes -= entry.bytes;
     for (const { key } of entry.update.changes) this.#keys.delete(key);
     entry.release();
   }

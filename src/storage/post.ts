@@ -6,6 +6,7 @@ import { type Probed, probe } from "../protocol/replication.ts";
 import type { Chain, Target } from "../protocol/routing.ts";
 import type { Call } from "../rpc/method.ts";
 import type { NodeContext } from "./context.ts";
+import { costOf } from "./cost.ts";
 import { Downstream } from "./downstream.ts";
 import { Head } from "./head.ts";
 import type { Replica } from "./replica.ts";
@@ -44,7 +45,7 @@ export class Post {
     this.chain = chain;
     this.serving = must(targets[place]).state === "serving";
     this.predecessor = targets[place - 1]?.node;
-    if (this.predecessor === undefined) this.head = new Head(replica, chain);
+    if (this.predecessor === undefined) this.head = new Head(replica, chain, () => this.room);
     else this.upstream = new Upstream(replica, chain, this.predecessor, !this.serving);
     if (successor !== undefined) this.downstream = new Downstream(replica, chain, successor);
     this.#replica = replica;
@@ -58,9 +59,9 @@ export class Post {
     return this.#authoritative;
   }
 
-  /** This target, or one after it, has no room for new data. */
-  get full(): boolean {
-    return this.#replica.full || this.downstream?.full === true;
+  /** The least space that this target and those after it have for new data. */
+  get room(): number {
+    return Math.min(this.#replica.room, this.downstream?.room ?? Number.POSITIVE_INFINITY);
   }
 
   /** While this holds, the chain cannot have moved on without this target. */
@@ -95,12 +96,13 @@ export class Post {
   async update(request: UpdateRequest, call: Call): Promise<UpdateReply> {
     const { head, downstream } = this;
     if (head === undefined) throw new Fault("StaleChain", `${this.#replica.node.id} is not its head`);
-    // Refused writes bring no news from the others, so ask before refusing one on their account.
-    if (downstream?.full && call.bulk.length > 0) {
-      downstream.full = (await this.#askAll.next()).some(({ full }) => full);
+    const cost = costOf(this.#replica.store, request.changes, call.bulk);
+    // What was last heard may be old, so ask before refusing a write on another target's account.
+    if (downstream !== undefined && cost > downstream.room) {
+      downstream.room = Math.min(...(await this.#askAll.next()).map(({ room }) => room));
       this.#checkOpen();
     }
-    const reply = head.submit(request, call, this.full);
+    const reply = head.submit(request, call, cost);
     this.#replica.advance();
     return reply;
   }

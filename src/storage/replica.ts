@@ -1,6 +1,6 @@
 import { serving } from "../chain/routing-view.ts";
 import { expectFault, Fault } from "../core/errors.ts";
-import { bool, decode, encode, struct, u32 } from "../core/layout.ts";
+import { decode, encode, oneOf, struct, u32, type Value } from "../core/layout.ts";
 import { Backoff } from "../core/retry.ts";
 import { makeVersion, type Version } from "../core/version.ts";
 import type { ChunkEngine, TargetStore } from "../engine/contract.ts";
@@ -16,9 +16,16 @@ import { Resync } from "./resync.ts";
 const Note = struct({
   /** The newest that it has acted on. It never acts on an older one. */
   chainVersion: u32,
-  /** Its chunks are exactly what its log has made them. False from the start of a resync to its end. */
-  whole: bool,
+  /**
+   * `whole`: its chunks are exactly what its log has made them. `mixed`: a resync has brought some up to date.
+   * `lacking`: it has lost updates that it once had.
+   */
+  condition: oneOf(["whole", "mixed", "lacking"]),
 });
+type Condition = Value<typeof Note>["condition"];
+
+/** An empty target is a whole copy of a chain that was never written to. */
+const NO_NOTE: Value<typeof Note> = { chainVersion: 0, condition: "whole" };
 
 /** This node's target of one chain: its chunks, its log, and whatever post the chain gives it. */
 export class Replica {
@@ -29,8 +36,9 @@ export class Replica {
   #chain: Chain | undefined;
   #state: TargetState = "offline";
   #chainVersion: number;
-  #whole: boolean;
+  #condition: Condition;
   #unsavedNotes = 0;
+  #savedNotes = 0;
   /** The chain whose version is durable here. */
   #stored: Chain | undefined;
   /** Since this process started, the log has been found to hold all that the chain committed. */
@@ -48,10 +56,9 @@ export class Replica {
     this.store = engine.target(chain);
     this.log = new UpdateLog(this.store, () => this.advance());
     const { note } = this.store;
-    // An empty target is a whole copy of a chain that was never written to.
-    const { chainVersion, whole } = note === undefined ? { chainVersion: 0, whole: true } : decode(Note, note);
+    const { chainVersion, condition } = note === undefined ? NO_NOTE : decode(Note, note);
     this.#chainVersion = chainVersion;
-    this.#whole = whole;
+    this.#condition = condition;
   }
 
   get post(): Post | undefined {
@@ -63,16 +70,23 @@ export class Replica {
   }
 
   get whole(): boolean {
-    return this.#whole;
+    return this.#condition === "whole";
   }
 
   /** Whether the log, if it can be continued, will lead to a whole copy. */
   get followsLog(): boolean {
-    return this.#whole || this.#resync !== undefined;
+    return this.whole || this.#resync !== undefined;
   }
 
-  get full(): boolean {
-    return this.engine.space().available <= 0;
+  /** What its disk has left for new data. */
+  get room(): number {
+    return this.engine.space().available;
+  }
+
+  /** What it is waiting for its disk to flush, if anything. */
+  get unflushed(): string | undefined {
+    if (this.#unsavedNotes > 0) return `note ${this.#savedNotes}`;
+    return this.log.durable === this.log.last ? undefined : `after ${this.log.durable}`;
   }
 
   /** The post for a message of this chain version. */
@@ -84,7 +98,7 @@ export class Replica {
   /** Answered before there is a post, because restarted targets ask each other in order to take up theirs. */
   probed(chainVersion: number): Probed {
     if (this.#stored?.version !== chainVersion) throw this.#notAt(chainVersion);
-    return { committed: this.log.committed, authoritative: this.#post?.authoritative ?? false, full: this.full };
+    return { committed: this.log.committed, authoritative: this.#post?.authoritative ?? false, room: this.room };
   }
 
   /** Leaves the old post at once, since a lease that came with this chain does not cover it. */
@@ -94,7 +108,7 @@ export class Replica {
     const target = chain.targets.find(({ node }) => node === this.node.id);
     // A state that was given to an earlier formatting of the disk is not this target's.
     this.#state = target?.incarnation === this.engine.incarnation ? target.state : "offline";
-    if (this.#isRelied && this.#chainVersion < (chain.abandonedAt ?? 0)) this.#foundHistory(chain);
+    if (this.#isRelied && this.#chainVersion < chain.foundedAt) this.#foundHistory(chain);
     this.#chain = chain;
     this.#chainVersion = chain.version;
     this.#takePost(chain).catch(expectFault);
@@ -105,7 +119,7 @@ export class Replica {
     const state = this.#localState();
     if (this.#chain === undefined || (state === "up-to-date" && this.#state === "serving")) return undefined;
     const { id: chain, version: chainVersion } = this.#chain;
-    return { chain, chainVersion, state, whole: this.#whole, sync: this.#resync?.progress };
+    return { chain, chainVersion, state, lacking: this.#condition === "lacking", sync: this.#resync?.progress };
   }
 
   /** Runs the post until nothing more can be done. Calls from within it only ask for another round. */
@@ -127,10 +141,12 @@ export class Replica {
 
   /** Follows the chain's log from `committed` on, and copies whatever else differs. */
   startResync(committed: Version): void {
-    this.#setWhole(false);
+    this.#setCondition(this.whole ? "mixed" : this.#condition);
+    // Most of what is pending lacks only its commit mark. The comparison finds the rest.
+    this.log.commitThrough(this.log.durable);
     this.log.restart(committed);
     this.node.host.metrics.count("resync_started");
-    this.#resync = new Resync(this, this.#copiesEnded, () => this.#setWhole(true));
+    this.#resync = new Resync(this, this.#copiesEnded, () => this.#setCondition("whole"));
   }
 
   /** This copy is not what the chain takes it for. It stops, and the manager has it resynced. */
@@ -138,7 +154,7 @@ export class Replica {
     this.node.host.metrics.count("target_disqualified");
     this.node.host.log.error({ chain: this.#chain?.id, reason }, "a target is incomplete, and stops serving");
     this.#leavePost();
-    this.#setWhole(false);
+    this.#setCondition("lacking");
     this.node.announce();
   }
 
@@ -154,24 +170,25 @@ export class Replica {
     return this.#state === "serving" || this.#state === "lastsrv";
   }
 
-  /** An abandoned chain starts from whatever is here, under a version that no other log has. */
+  /** The chain starts again from whatever is here, under a version that no other log has. */
   #foundHistory(chain: Chain): void {
+    this.log.commitThrough(this.log.durable);
     this.log.restart(makeVersion(chain.version, 0, 0));
-    this.#setWhole(true);
+    this.#setCondition("whole");
   }
 
   #localState(): LocalState {
     if (this.#isRelied) {
-      if (!this.#whole) return "offline";
+      if (!this.whole) return "offline";
       return this.#post === undefined ? "online" : "up-to-date";
     }
-    return this.#whole && this.#unsavedNotes === 0 && this.#post?.authoritative ? "up-to-date" : "online";
+    return this.whole && this.#unsavedNotes === 0 && this.#post?.authoritative ? "up-to-date" : "online";
   }
 
   async #takePost(chain: Chain): Promise<void> {
     await this.#saveNote();
     const isServing = this.#state === "serving";
-    if (this.#chain !== chain || !(isServing ? this.#whole : this.#state === "syncing")) return;
+    if (this.#chain !== chain || !(isServing ? this.whole : this.#state === "syncing")) return;
     this.#stored = chain;
     if (isServing && !this.#verified) await this.#verify(chain);
     if (this.#stored !== chain) return;
@@ -205,17 +222,18 @@ export class Replica {
     post?.close();
   }
 
-  #setWhole(whole: boolean): void {
+  #setCondition(condition: Condition): void {
     this.#copiesEnded = Promise.all([this.#copiesEnded, this.#resync?.cancel()]).then(() => {});
     this.#resync = undefined;
-    this.#whole = whole;
+    this.#condition = condition;
     this.#saveNote().then(() => this.node.announce(), expectFault);
   }
 
   async #saveNote(): Promise<void> {
     this.#unsavedNotes++;
-    await this.store.saveNote(encode(Note, { chainVersion: this.#chainVersion, whole: this.#whole }));
+    await this.store.saveNote(encode(Note, { chainVersion: this.#chainVersion, condition: this.#condition }));
     this.#unsavedNotes--;
+    this.#savedNotes++;
   }
 
   #notAt(chainVersion: number): Fault {

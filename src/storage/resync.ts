@@ -1,6 +1,7 @@
 import { type ByteString, keyAfter } from "../core/bytes.ts";
 import { expectFault, Fault, must } from "../core/errors.ts";
 import { Backoff } from "../core/retry.ts";
+import { forEachLimited } from "../core/tasks.ts";
 import { NO_VERSION, type Version } from "../core/version.ts";
 import type { ChunkChange } from "../engine/contract.ts";
 import { END_OF_CHUNK_KEYS } from "../protocol/chunks.ts";
@@ -24,9 +25,10 @@ interface Copy {
  * for as long as the log has no gap.
  */
 export class Resync {
-  readonly progress = { checkedChunks: 0, copiedChunks: 0, copiedBytes: 0 };
+  readonly progress = { checkedChunks: 0, copiedChunks: 0, copiedBytes: 0, obstacle: undefined as string | undefined };
   readonly #replica: Replica;
   readonly #copies = new Set<Copy>();
+  #scanned = false;
   #cancelled = false;
   #onIdle: (() => void) | undefined;
 
@@ -49,7 +51,7 @@ export class Resync {
   async pullBases(changes: readonly ChunkChange[]): Promise<void> {
     const { store, node } = this.#replica;
     node.host.metrics.count("resync_pulled_base");
-    await settleAll(changes.map(({ key }) => this.#copy(key, store.get(key)?.length ?? 0)));
+    await forEachLimited(changes, node.limits.resyncCopies, ({ key }) => this.#copy(key, store.get(key)?.length ?? 0));
     if (changes.some(({ key, base }) => (store.get(key)?.version ?? NO_VERSION) !== base)) {
       throw new Fault("StaleChain", "the source no longer has the base of an update");
     }
@@ -60,21 +62,37 @@ export class Resync {
     for (const copy of this.#copies) copy.overtaken ||= changes.some(({ key }) => key === copy.key);
   }
 
+  /** Pending updates were dropped. A chunk that was passed over because one of them removed it may be wrong. */
+  rescan(): void {
+    this.#scanned = false;
+  }
+
   async #run(onDone: () => void): Promise<void> {
+    const { log, node } = this.#replica;
+    while (!(this.#scanned || this.#cancelled)) {
+      this.#scanned = true;
+      await this.#scan();
+      const { last } = log;
+      const backoff = new Backoff(node.host.clock);
+      while (log.committed < last && this.#scanned && !this.#cancelled) await backoff.pause();
+    }
+    if (!this.#cancelled) onDone();
+  }
+
+  async #scan(): Promise<void> {
     const { clock, metrics } = this.#replica.node.host;
     let backoff: Backoff | undefined;
     for (let start = FIRST_KEY; start !== END_OF_CHUNK_KEYS && !this.#cancelled; ) {
       try {
         start = await this.#syncPage(start);
-        backoff = undefined;
+        backoff = this.progress.obstacle = undefined;
       } catch (error) {
-        expectFault(error);
+        this.progress.obstacle = expectFault(error).message;
         metrics.count("resync_page_retried");
         backoff ??= new Backoff(clock);
         if (!this.#cancelled) await backoff.pause();
       }
     }
-    if (!this.#cancelled) onDone();
   }
 
   /** Returns where the next page starts. */
@@ -102,15 +120,15 @@ export class Resync {
       return own === undefined || differs(own, chunk);
     });
     // Removals go first, because they make room.
-    await settleAll([...strays.keys()].map((key) => this.#throttledCopy(key, 0)));
-    await settleAll(wanted.map(({ key, length }) => this.#throttledCopy(key, length)));
+    await forEachLimited([...strays.keys()], node.limits.resyncCopies, (key) => this.#throttledCopy(key, 0));
+    await forEachLimited(wanted, node.limits.resyncCopies, ({ key, length }) => this.#throttledCopy(key, length));
     this.progress.checkedChunks += listed.length;
     return end;
   }
 
   #throttledCopy(key: ByteString, length: number): Promise<void> {
     return this.#replica.node.resyncThrottle.run(length + OVERHEAD_BYTES, async () => {
-      if (length > 0 && this.#replica.full) throw new Fault("NoSpace", "the disk is too full to take a copy");
+      if (length > this.#replica.room) throw new Fault("NoSpace", "the disk is too full to take a copy");
       await this.#copy(key, length);
     });
   }
@@ -119,7 +137,7 @@ export class Resync {
   async #copy(key: ByteString, length: number): Promise<void> {
     const { log, node } = this.#replica;
     const { chain, sources } = this.#sources();
-    // A live update has been applied to the right base. It may yet be dropped, and the base is right then too.
+    // A live update has been applied to the right base, or removes the chunk.
     if (log.isPending(key)) return;
     const copy: Copy = { key, overtaken: false };
     const asked = log.committed;
@@ -133,6 +151,7 @@ export class Resync {
         const copied = await copyChunk(this.#replica, { chain, source, key, length, wanted });
         if (copied === undefined && !copy.overtaken) throw new Fault("Busy", "the chunk changed while it was copied");
         if (copied === undefined) return node.host.metrics.count("resync_copy_overtaken");
+        this.progress.obstacle = undefined;
         this.progress.copiedChunks++;
         this.progress.copiedBytes += copied.bytes;
         node.host.metrics.count("resync_copied_bytes", copied.bytes);
@@ -163,9 +182,4 @@ export class Resync {
 function differs(own: ChunkDigest, theirs: ChunkDigest): boolean {
   if (own.version !== theirs.version || own.checksum === undefined) return true;
   return theirs.checksum !== undefined && own.checksum !== theirs.checksum;
-}
-
-/** Fails only after all have ended, so that a retry never runs beside them. */
-async function settleAll(jobs: readonly Promise<void>[]): Promise<void> {
-  for (const result of await Promise.allSettled(jobs)) if (result.status === "rejected") throw result.reason;
 }

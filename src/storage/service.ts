@@ -2,11 +2,12 @@ import { Presence } from "../chain/presence.ts";
 import { describeService, linkService, type Service, type ServiceOptions } from "../chain/service.ts";
 import { every } from "../core/clock.ts";
 import { Fault } from "../core/errors.ts";
+import { finishAll } from "../core/tasks.ts";
 import type { EngineSizes } from "../engine/sizes.ts";
 import type { StorageReport } from "../protocol/manager.ts";
 import { RpcServer } from "../rpc/server.ts";
 import type { Host } from "../sys/host.ts";
-import { Bay, type DiskOptions } from "./bay.ts";
+import { Bay, type DiskOptions, PROGRESS_CHECKS } from "./bay.ts";
 import type { NodeContext } from "./context.ts";
 import { handleChains } from "./handlers.ts";
 import { DEFAULT_LIMITS, type StorageLimits } from "./limits.ts";
@@ -45,6 +46,7 @@ export async function startStorage(host: Host, options: StorageOptions): Promise
     resyncThrottle: new Throttle(host.clock, limits.resyncBytesPerSecond, limits.resyncCopies),
     admittedBytes: 0,
     isLeased: () => presence?.leased ?? false,
+    renounceLease: () => presence?.renounce(),
     announce: () => presence?.hurry(),
   };
   const bays = options.disks.map((disk, place) => new Bay(node, { ...disk, cluster, place, sizes }));
@@ -55,7 +57,8 @@ export async function startStorage(host: Host, options: StorageOptions): Promise
     neighbours.follow(routing);
     node.announce();
   });
-  const aging = every(host.clock, limits.retryMemoryMs / 2, () => {
+  const upkeep = every(host.clock, limits.hungDiskMs / PROGRESS_CHECKS, () => {
+    for (const bay of bays) bay.checkProgress();
     for (const replica of replicas()) {
       replica.post?.head?.age();
       replica.advance();
@@ -69,7 +72,7 @@ export async function startStorage(host: Host, options: StorageOptions): Promise
 
   const close = async (): Promise<void> => {
     stopFollowing();
-    aging.cancel();
+    upkeep.cancel();
     neighbours.close();
     const deaf = server.close();
     const farewell = presence?.close();
@@ -79,9 +82,7 @@ export async function startStorage(host: Host, options: StorageOptions): Promise
   };
 
   try {
-    for (const result of await Promise.allSettled(bays.map((bay) => bay.open()))) {
-      if (result.status === "rejected") throw result.reason;
-    }
+    await finishAll(bays.map((bay) => bay.open()));
     handleChains(server, id, bays);
     const address = await server.listen(options.address);
     const info = { ...describeService(options, "storage", address), dir: options.disks[0]?.path };

@@ -60,7 +60,7 @@ export class Upstream {
     return this.#link !== undefined && this.#replica.log.committed >= this.#link.offered;
   }
 
-  attach({ link: id, committed, pending }: Attach): Attached {
+  attach({ link: id, committed, pending }: Attach): Omit<Attached, "room"> {
     const replica = this.#replica;
     const { log } = replica;
     const { metrics } = replica.node.host;
@@ -79,7 +79,10 @@ export class Upstream {
       throw new Fault("NotServing", "its log has nothing in common with its predecessor's");
     } else {
       // What the predecessor lacks was never durable there, so nobody has committed it.
-      if (log.last !== common) metrics.count("link_dropped_suffix");
+      if (log.last !== common) {
+        metrics.count("link_dropped_suffix");
+        replica.resync?.rescan();
+      }
       if (this.#syncing && replica.whole) metrics.count("resync_not_needed");
       log.discardAfter(common);
     }
@@ -154,8 +157,12 @@ export class Upstream {
     );
     const stale = changes.filter(({ key, base }) => base !== versionOf(key));
     if (stale.length > 0) {
-      if (resync === undefined) replica.disqualify("a chunk is not at the version that an update builds on");
-      else void this.#pullBases(link, resync.pullBases(stale));
+      if (resync !== undefined) void this.#pullBases(link, resync.pullBases(stale));
+      else if (!this.#syncing) replica.disqualify("a chunk is not at the version that an update builds on");
+      else {
+        this.#break();
+        replica.startResync(log.committed);
+      }
       return false;
     }
     link.inbox.shift();

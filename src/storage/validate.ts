@@ -8,6 +8,7 @@ import {
   MAX_BATCH_LENGTH,
   MAX_CHUNK_SIZE,
   MAX_KEY_LENGTH,
+  MAX_READ_BYTES,
   MAX_UPDATE_TEXT,
   type UpdateRequest,
   type WireRead,
@@ -42,10 +43,13 @@ export function validateUpdate({ slot, conditions, changes }: UpdateRequest, pay
 
 export function validateReads(reads: readonly WireRead[]): void {
   within(reads.length, MAX_BATCH_LENGTH, "reads");
+  let total = 0;
   for (const { key, offset, length } of reads) {
     validateKey(key);
     within(offset + length, MAX_CHUNK_SIZE, "bytes in a chunk");
+    total += length;
   }
+  within(total, MAX_READ_BYTES, "bytes to read");
 }
 
 export function validateListing(start: ByteString, end: ByteString, limit: number): void {

@@ -1,6 +1,6 @@
 import { rmSync } from "node:fs";
 import { expect, test } from "vitest";
-import { COMMAND, expectRefusal, needsProgram, sandbox, until } from "./harness.ts";
+import { expectRefusal, needsProgram, sandbox, until } from "./harness.ts";
 
 test("chain abandon lists the damage, asks, and lets writes go on after every disk is lost", async (context) => {
   needsProgram(context, "script");
@@ -16,15 +16,11 @@ test("chain abandon lists the damage, asks, and lets writes go on after every di
   await box.kill(storage.map(({ pid }) => pid));
   for (const { dir } of storage) rmSync(dir, { recursive: true });
   await box.sh(`mkdir ${storage.map(({ dir }) => dir).join(" ")}`);
-  // It would wait for the chains, and then stop the nodes again.
-  const up = box.start(process.execPath, [COMMAND, "up", "--detach"]);
+  await box.catena("up", "--detach");
   await until("every chain waits for its lost copies", async () => {
     const states = (await box.status()).chains.flatMap(({ targets }) => targets.map(({ state }) => state));
     return !states.includes("serving");
   });
-  await until("the nodes are back", async () => (await box.status()).nodes.every(({ state }) => state === "up"));
-  up.child.kill("SIGKILL");
-  await up.ended;
   expect(await box.catena("status")).toContain("catena chain abandon");
 
   const [first, ...rest] = chains.map(({ id }) => String(id));

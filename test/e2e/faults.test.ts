@@ -81,7 +81,7 @@ test("a load on two mounts meets no error and no wrong byte while nodes are kill
     "pause the primary manager": [async () => pause(await primary()), aWhile],
     "cut everyone's calls to the primary manager": [
       async () => partition(network.cut(EVERYONE, [await primary()])),
-      aWhile,
+      () => aWhile().then(untilProgress),
     ],
     "kill the primary manager and storage-2 together": [
       async () => {

@@ -1,7 +1,9 @@
 import { expect, test } from "vitest";
 import { Fault } from "../../src/core/errors.ts";
 import { Abandonment } from "../../src/files/abandon.ts";
+import { askManager } from "../../src/files/ask-manager.ts";
 import { chunkKey, fenceKey, stripeChains } from "../../src/placement/stripe.ts";
+import { abandonChain } from "../../src/protocol/manager.ts";
 import { surveyChain } from "../../src/protocol/meta.ts";
 import { outcome } from "../meta/rig.ts";
 import { SimCluster } from "../sim/cluster.ts";
@@ -30,7 +32,10 @@ function scenario(name, script) {
       chains,
       files: user.cluster,
       healthy: () => until(async () => (await sim.status())?.healthy),
-      abandon: (chain, by = admin) => new Abandonment(by.link, chain).carryOut(),
+      async abandon(chain, by = admin) {
+        const { heir } = await askManager(by.link, abandonChain, { chain });
+        return new Abandonment(by.link, chain).carryOut(heir);
+      },
       async abandonAll() {
         for (const chain of chains) await rig.abandon(chain);
         await rig.healthy();
@@ -142,7 +147,7 @@ scenario("an heir carries on with nothing lost", async ({ files, sim, user, admi
   await rig.restart([heir]);
   await rig.restart([first, last], true);
   for (const chain of rig.chains) {
-    const unharmed = { heir: heir.id, damage: new Map() };
+    const unharmed = { heir: heir.id, absentHeirs: [], damage: new Map() };
     expect(await new Abandonment(admin.link, chain).preview()).toEqual(unharmed);
     expect(await rig.abandon(chain)).toEqual(unharmed);
   }

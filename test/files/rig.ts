@@ -22,15 +22,17 @@ const LAYOUT = { table: 1, chunkSize: CHUNK, stripe: 20 };
 
 /** Lets a test see, delay and fail a client's calls, by the name of their method. */
 export function tap({ process, link, client, files }) {
-  const call = link.caller.call.bind(link.caller);
   const calls: string[] = [];
   const traps = new Map();
-  link.caller.call = async (address, method, ...rest) => {
-    if (method.name !== "watchRouting") calls.push(method.name);
-    const trap = traps.get(method.name);
-    if (trap && trap.count-- > 0) await trap.spring();
-    return call(address, method, ...rest);
-  };
+  for (const caller of [link.caller, link.writes]) {
+    const call = caller.call.bind(caller);
+    caller.call = async (address, method, ...rest) => {
+      if (method.name !== "watchRouting") calls.push(method.name);
+      const trap = traps.get(method.name);
+      if (trap && trap.count-- > 0) await trap.spring();
+      return call(address, method, ...rest);
+    };
+  }
   return {
     process,
     link,

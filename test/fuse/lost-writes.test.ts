@@ -1,6 +1,6 @@
 import { expect, test } from "vitest";
 import { DEFAULT_PATIENCE_MS } from "../../src/core/retry.ts";
-import { COMMAND, needsFuse, sandbox, until, untilPrinted } from "../e2e/harness.ts";
+import { COMMAND, expectRefusal, needsFuse, sandbox, until, untilPrinted } from "../e2e/harness.ts";
 import { complaints, startPython } from "./python.ts";
 
 const PATIENCE_S = DEFAULT_PATIENCE_MS / 1000;
@@ -32,7 +32,7 @@ test("with no replica left, programs get EIO after the stated time, and lost wri
         fails(errno.EIO, call, *args)
         return time.monotonic() - began
     die = "import os, sys; os.write(os.open(sys.argv[1], os.O_WRONLY), b'lost'); os.kill(os.getpid(), 9)"
-    same(subprocess.run([sys.executable, "-c", die, B + "/killed"]).returncode, -9)
+    for mount in [A, B]: same(subprocess.run([sys.executable, "-c", die, mount + "/killed"]).returncode, -9)
     for fd in [synced, closed]: same(os.write(fd, b"lost" * 2048), 8192)
     calls = [(os.read, cached, 4096), (os.readv, direct, [mmap.mmap(-1, 4096)]), (os.fsync, synced), (os.close, closed)]
     with ThreadPoolExecutor(len(calls)) as pool: waits = list(pool.map(lambda call: timed(*call), calls))
@@ -54,6 +54,7 @@ test("with no replica left, programs get EIO after the stated time, and lost wri
   program.child.kill("SIGUSR1");
   expect(await complaints(program)).toBe("");
 
+  expectRefusal(await box.attempt(["umount", paths[0]]), /no program was told/);
   foreground.child.kill("SIGINT");
   expect(await foreground.ended).toMatchObject({ code: 1, stderr: expect.stringMatching(/no program was told/) });
 });

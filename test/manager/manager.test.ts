@@ -1,6 +1,6 @@
 import { describe, expect, test } from "vitest";
 import { TERM_MS } from "../../src/manager/election.ts";
-import { clusterSpace, currentRouting, heartbeat } from "../../src/protocol/manager.ts";
+import { abandonChain, clusterSpace, currentRouting, heartbeat } from "../../src/protocol/manager.ts";
 import { CHAIN, scene, track } from "../storage/scene.ts";
 
 const primaryOf = async ({ run, cluster }) => cluster.node((await run(cluster.status())).primary);
@@ -183,6 +183,19 @@ describe("several managers", () => {
     expect([...counts].sort()).toEqual([0, 1]);
   });
 
+  test("a primary that no storage node reaches gives way, and declares no chain dead", async () => {
+    const at = await scene({ managers: 2 });
+    const { run, world, cut, put, cluster, chain } = at;
+    const first = await primaryOf(at);
+    cut(first, cluster.storage);
+    for (let i = 0; i < 50; i++) {
+      await run(put("k", "v"), 100);
+      await world.advance(200);
+    }
+    expect(await primaryOf(at)).not.toBe(first);
+    expect(chain().version).toBe(1);
+  });
+
   test("a deposed primary's change is not stored", async () => {
     const at = await scene({ managers: 2 });
     const { world, cut, cluster, tail, count, chain } = at;
@@ -226,6 +239,59 @@ test.each(["kill", "cutPower"])("a client fails over within 3 s when its metadat
     meta.start();
     await cluster.healthy();
   }
+});
+
+describe("a chain whose last copy is gone", () => {
+  const asking =
+    ({ run, cluster }) =>
+    (confirmed) =>
+      run(cluster.observer.manager.call(abandonChain, { chain: CHAIN, confirmed }));
+
+  test("is not given up if the heir that the operator was shown has dropped out", async () => {
+    const at = await scene();
+    const { run, world, put, get, head, middle, tail, untilState } = at;
+    const ask = asking(at);
+    tail.kill();
+    await run(put("k", "acknowledged"));
+    middle.kill();
+    await untilState(middle, "offline");
+    head.kill();
+    await untilState(head, "lastsrv");
+    for (const node of [middle, tail]) node.start();
+    await world.advance(2000);
+    const { heir } = await ask();
+    expect(heir).toBe(middle.id);
+
+    middle.kill();
+    await world.advance(3000);
+    await expect(ask({ heir })).rejects.toMatchObject({ code: "ConditionFailed" });
+    expect(await ask()).toEqual({ absentHeirs: [head.id, middle.id] });
+    middle.start();
+    await world.advance(2000);
+    for (let attempt = 0; attempt < 2; attempt++) expect(await ask({ heir })).toMatchObject({ heir });
+    expect(await run(get("k"))).toBe("acknowledged");
+  });
+
+  test("goes on from an heir that was halfway through a resync", async () => {
+    const limits = { resyncBytesPerSecond: 4096 };
+    const at = await scene({ nodes: 2, replicas: 2, limits, sizes: { lazyMs: 9000 } });
+    const { run, world, put, get, cluster, head, tail, untilState } = at;
+    await run(put("k", "acknowledged"));
+    tail.kill();
+    for (const key of "abcd") track(put(key, "in flight"));
+    await untilState(tail, "offline");
+    tail.start();
+    await cluster.until(() => tail.service && tail.bays[0].replicas.get(CHAIN)?.resync, 10_000, 1);
+    head.kill();
+    head.devices[0].empty();
+    await world.advance(3000);
+    await asking(at)({ heir: tail.id });
+    expect(await run(get("k"))).toBe("acknowledged");
+    head.start();
+    await untilState(head, "serving");
+    await world.advance(100);
+    expect(await run(at.readAt(head, "k"))).toBe("acknowledged");
+  });
 });
 
 test("space is counted after replication", async () => {

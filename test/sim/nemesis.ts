@@ -11,7 +11,8 @@ type Fault = () => (() => void) | undefined;
 
 const nothingToUndo = () => {};
 const MAX_DRIFT = 0.02;
-const HARMS = ["emptied_disk", "failing_disk", "rolled_back_disk", "rot"];
+const HARMS = ["emptied_disk", "failing_disk", "hung_disk", "rolled_back_disk", "rot"];
+const HUNG_MS = 1e8;
 const PROLONG_MS = 6000;
 
 export class Nemesis {
@@ -74,7 +75,7 @@ export class Nemesis {
       node.bays.forEach((bay, i) => {
         if (bay.failure === undefined || bay.failure.code === "NoSpace" || node.devices[i].usedBytes === 0) return;
         if (!this.#doomed.has(node.devices[i])) throw new Error(`a sound disk failed: ${bay.failure.message}`);
-        node.devices[i].failing = () => false;
+        if (node.devices[i].latencyMs === HUNG_MS) return;
         node.devices[i].empty();
       });
     }
@@ -107,10 +108,10 @@ export class Nemesis {
   }
 
   /** Makes a fault outlast every timeout that waits for it to pass. */
-  #prolong(end: () => void): () => void {
+  #prolong(end: () => void, lastsMs = PROLONG_MS): () => void {
     const undo = (): void => void (this.#undos.delete(undo) && end());
     this.#undos.add(undo);
-    return () => this.#world.after(PROLONG_MS, undo);
+    return () => this.#world.after(lastsMs, undo);
   }
 
   #revive(node: SimNode): void {
@@ -334,6 +335,18 @@ export class Nemesis {
           const broken = random.pick<Operation | undefined>(["read", "write", "flush", "index", undefined]);
           device.failing = (operation) => broken === undefined || operation === broken;
           return this.#dropped(node, device);
+        }),
+      hung_disk: () =>
+        this.#damage((node, device) => {
+          device.latencyMs = HUNG_MS;
+          // Only a restart gets rid of the calls that never return.
+          this.#prolong(() => {
+            node.kill();
+            device.latencyMs = 0.5;
+            this.#revive(node);
+          }, 2 * PROLONG_MS)();
+          this.#doomed.add(device);
+          return () => device.latencyMs !== HUNG_MS;
         }),
       rolled_back_disk: () =>
         this.#damage((node, device) => {

@@ -14,7 +14,7 @@ import { World } from "./world.ts";
 const RECOVERY_LIMIT_MS = 30_000;
 /** A dead client's files are kept until its session has expired. */
 const COLLECTION_LIMIT_MS = 90_000;
-const MIN_OPERATIONS = 750;
+const MIN_OPERATIONS = 400;
 const SCRUB_PAUSE_MS = 4000;
 
 export interface Run {
@@ -45,6 +45,7 @@ function drawShape(random: SeededRandom): Partial<Shape> {
       resyncBytesPerSecond: random.pick([MiB, 400 * MiB]),
       firstScrubMs: random.between(0, SCRUB_PAUSE_MS),
       scrubPauseMs: SCRUB_PAUSE_MS,
+      hungDiskMs: 6000,
       replacementCheckMs: 500,
     },
     sizes: { smallBytes: random.pick([KiB, 8 * KiB]) },

@@ -4,7 +4,7 @@ import type { FileLoad } from "./file-load.ts";
 
 /** Far longer than any fault lasts, so giving up is a failure of the cluster. */
 const PATIENCE_MS = 60_000;
-const RUSH_MS = 30;
+const RUSH_STEPS = 90;
 
 /** The clients and what they run. Most work is done in rushes, so that faults strike while requests are in flight. */
 export class Workers {
@@ -16,7 +16,7 @@ export class Workers {
   readonly #sleepers = new Set<() => void>();
   readonly #fileShare: number;
   readonly #thinkMs: number;
-  #rushUntil = 0;
+  #rushLeft = RUSH_STEPS;
   #spawned = 0;
   #stopped = false;
 
@@ -26,13 +26,13 @@ export class Workers {
     this.#chunks = chunks;
     this.#files = files;
     this.#fileShare = random.pick([0, 0.1, 0.2, 0.6]);
-    this.#thinkMs = random.pick([100, 200, 400]);
+    this.#thinkMs = random.pick([200, 400, 800]);
     for (let count = 2 + random.below(2); count > 0; count--) this.#spawn();
     cluster.observer.routing.onChange(() => this.rush());
   }
 
   rush(): void {
-    this.#rushUntil = this.#cluster.world.now + RUSH_MS;
+    this.#rushLeft = RUSH_STEPS;
     for (const wake of this.#sleepers) wake();
   }
 
@@ -56,7 +56,7 @@ export class Workers {
     const options = { patienceMs: PATIENCE_MS, writeDelayMs: random.pick([1, 50]), dirtyBytes: 32 * 1024 };
     const client = this.#cluster.spawnClient(`client-${++this.#spawned}`, options);
     this.clients.push(client);
-    this.#loops.set(client, Promise.all(Array.from({ length: 2 + random.below(2) }, () => this.#work(client))));
+    this.#loops.set(client, Promise.all(Array.from({ length: 2 + random.below(3) }, () => this.#work(client))));
   }
 
   async #work({ process, link, files }: SimClient): Promise<void> {
@@ -64,7 +64,7 @@ export class Workers {
     while (!this.#stopped) {
       await new Promise<void>((resolve) => {
         const start = () => process.host.clock.after(world.random.between(0, 1), resolve);
-        if (world.now < this.#rushUntil) return void start();
+        if (this.#rushLeft-- > 0) return void start();
         const wake = (): void => {
           timer.cancel();
           this.#sleepers.delete(wake);

@@ -197,6 +197,18 @@ describe("resync", () => {
     expect(sync.copiedBytes).toBeLessThan(200 * KiB);
   });
 
+  test("waits, and says why, while its disk is full", async () => {
+    const { run, world, cluster, tail, agree } = await syncing();
+    tail.devices[0].fill();
+    await world.advance(5000);
+    const { nodes } = await run(cluster.status());
+    const { targets } = nodes.find(({ info }) => info.id === tail.id).storage;
+    expect(targets.find(({ chain }) => chain === CHAIN).sync.obstacle).toMatch(/too full/);
+    tail.devices[0].foreignBytes = 0;
+    await cluster.healthy();
+    await agree();
+  });
+
   test("passes reads upstream until the target is whole", async () => {
     const { run, readAt, tail, count } = await syncing();
     expect(await run(readAt(tail, "k19"))).toBe(text("b"));
@@ -245,6 +257,36 @@ describe("resync", () => {
     await run(chains.update(CHAIN, [{ kind: "remove", key: "k" }]));
     await cluster.healthy();
     expect(count("resync_copy_overtaken")).toBeGreaterThan(0);
+    await agree();
+  });
+
+  test("goes back for a chunk whose pending remove is dropped", async () => {
+    const { run, world, chains, readAt, client, cluster, head, tail, agree } = await syncing();
+    head.devices[0].latencyMs = STUCK_MS * 100;
+    track(chains.update(CHAIN, [{ kind: "remove", key: "k19" }]));
+    await world.advance(6000);
+    expect(tail.replica(CHAIN).log.isPending("k19")).toBe(true);
+    client.process.kill();
+    head.cutPower("drop");
+    head.devices[0].latencyMs = 0.5;
+    head.start();
+    await cluster.healthy();
+    expect(await run(readAt(tail, "k19"))).toBe(text("b"));
+    await agree();
+  });
+
+  test("begins after all if a target that seemed whole lacks the base of an update", async () => {
+    const { run, world, put, cluster, tail, untilState, count, agree } = await scene();
+    await run(put("k", "one"));
+    await world.advance(100);
+    await run(tail.replica(CHAIN).store.install("k", undefined));
+    tail.kill();
+    await untilState(tail, "offline");
+    tail.start();
+    await untilState(tail, "syncing");
+    await run(put("k", "two"), 1000);
+    await cluster.healthy();
+    expect(count("resync_started")).toBe(1);
     await agree();
   });
 
@@ -347,6 +389,25 @@ describe("a bad disk", () => {
     await cluster.healthy();
     expect(await run(get("k"))).toBe("v");
     await agree();
+  });
+
+  test("that hangs is given up before a client's patience ends", async () => {
+    const { run, put, tail, stateOf } = await scene();
+    tail.devices[0].latencyMs = STUCK_MS * 10_000;
+    await run(put("k", "v"), 45_000);
+    expect(stateOf(tail)).toBe("offline");
+  });
+
+  test("is not overrun by small writes that each take a large block", async () => {
+    const { run, put, count } = await scene({ diskBytes: 32 * MiB, sizes: { headroomBytes: 2 * MiB } });
+    const writes = keys(40).map((key) =>
+      put(key, "x", MiB - 1).then(
+        () => "done",
+        ({ code }) => code,
+      ),
+    );
+    expect(new Set(await run(Promise.all(writes)))).toEqual(new Set(["done", "NoSpace"]));
+    expect(count("disk_failed")).toBe(0);
   });
 
   test.each([0, 1, 2])("that is full at place %i refuses writes, while reads and deletes go on", async (place) => {

@@ -1,6 +1,7 @@
 import { describe, expect, test } from "vitest";
 import { KiB, MiB } from "../../src/core/bytes.ts";
 import { MAX_CHUNK_SIZE, MAX_RANGE_REMOVALS } from "../../src/protocol/chunks.ts";
+import { auditBlocks } from "../sim/checks.ts";
 import { CHAIN, STUCK_MS, scene, track } from "./scene.ts";
 
 describe("versions", () => {
@@ -218,7 +219,9 @@ describe("a late retry", () => {
   });
 
   test("does nothing once the chain has forgotten it, while a new client still gets through", async () => {
-    const { run, world, writeAt, put, get, cluster, head, write } = await scene({ limits: { retryMemoryMs: 1000 } });
+    const { run, world, writeAt, put, get, cluster, head, write } = await scene({
+      limits: { retryMemoryMs: 1000, hungDiskMs: 3000 },
+    });
     await run(writeAt(head, "k", "old"));
     await run(put("k", "new"));
     await world.advance(5000);
@@ -231,7 +234,7 @@ describe("a late retry", () => {
   });
 
   test("fails as outcome unknown if its client was away for longer than the chain remembers", async () => {
-    const { run, world, chains, get, put, head } = await scene({ limits: { retryMemoryMs: 1000 } });
+    const { run, world, chains, get, put, head } = await scene({ limits: { retryMemoryMs: 1000, hungDiskMs: 3000 } });
     await run(put("warm", "up"));
     world.network.partition(head.id, "client");
     const append = track(chains.update(CHAIN, [{ kind: "append", key: "k", data: Buffer.from("a") }]));
@@ -270,6 +273,55 @@ describe("limits", () => {
     await expect(run(chains.update(CHAIN, changes))).rejects.toMatchObject({ code });
     await run(put("k", "v"));
     expect(await run(get("k"))).toBe("v");
+  });
+
+  test("overlapping range removals and overwrites leave the replicas alike, and leak no block", async () => {
+    const { run, world, chains, put, cluster, agree } = await scene();
+    const key = () => `k${world.random.below(9)}`;
+    const remove = (start, end) => chains.update(CHAIN, [{ kind: "removeRange", start, end }]);
+    const steps = Array.from({ length: 200 }, async () => {
+      await world.sleep(world.random.between(0, 100));
+      await (world.random.chance(0.3) ? remove(key(), key()) : put(key(), "x".repeat(9 * KiB)));
+    });
+    await run(Promise.all(steps));
+    await agree();
+    await run(remove("k", "l"));
+    expect(await run(chains.list(CHAIN, "k", "l", 10))).toEqual([]);
+    await world.advance(100);
+    expect(auditBlocks(cluster)).toBe(0);
+  });
+
+  test("an update that takes longer than a link's deadline to send gets through", async () => {
+    const { run, world, put } = await scene({ nodes: 2, replicas: 2 });
+    Object.assign(world.network.options, { minDelayMs: 50, maxDelayMs: 50, splitChance: 0, bufferBytes: 4 * KiB });
+    await run(put("k", Buffer.alloc(600 * KiB, 1)), 59_000);
+  });
+
+  test("a stalled chain does not hold up the other chains of its head, or collect requests", async () => {
+    const { run, world, chains, write, cluster, head, tail, manager } = await scene({
+      nodes: 5,
+      chainsPerDisk: 4,
+      limits: { admittedBytes: 64 * KiB },
+    });
+    const whole = cluster.routing.chains.find(
+      ({ targets }) => targets[0].node === head.id && targets.every(({ node }) => node !== tail.id),
+    );
+    manager.kill();
+    tail.kill();
+    for (let i = 0; i < 3; i++) track(chains.update(CHAIN, [write("k", Buffer.alloc(64 * KiB))]));
+    await world.advance(30_000);
+    await run(chains.update(whole.id, [write("k", "v")]), 100);
+    await world.advance(90_000);
+    expect(head.replica(CHAIN).node.admittedBytes).toBeLessThan(2 * 64 * KiB);
+  });
+
+  test("many changes of one chunk's attributes become one edit", async () => {
+    const { world, chains, head, tail } = await scene();
+    tail.process.pause();
+    track(chains.update(CHAIN, Array(1024).fill({ kind: "attributes", key: "k", attributes: "x" })));
+    await world.advance(20);
+    const { changes } = head.replica(CHAIN).log.entries[0].update;
+    expect(changes.find(({ key }) => key === "k").edits).toHaveLength(1);
   });
 
   test("a node that holds too many writes pushes back, and all of them get through", async () => {

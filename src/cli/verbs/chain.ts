@@ -14,14 +14,16 @@ export async function run(_action: "abandon", chain: number, flags: ClusterFlags
 }
 
 async function abandon(abandonment: Abandonment, chain: number, yes = false): Promise<void> {
-  const { heir, damage: foreseen } = await abandonment.preview();
+  const { heir, absentHeirs, damage: foreseen } = await abandonment.preview();
   if (heir === undefined) {
     say(`Abandoning chain ${chain} gives up its data for good, and damages ${plural(foreseen.size, "file")}.`);
     await list(abandonment, foreseen);
+    if (absentHeirs.length > 0)
+      say(`Nothing need be lost if one of these comes back with its disk: ${absentHeirs.join(", ")}.`);
   } else say(`Chain ${chain} can go on from ${heir}, which has every acknowledged write. No file is damaged.`);
   if (!yes) await confirm(chain);
 
-  const { damage } = await abandonment.carryOut();
+  const { damage } = await abandonment.carryOut(heir);
   const unforeseen = new Map([...damage].filter(([inode]) => !foreseen.has(inode)));
   if (unforeseen.size > 0) say("Also damaged:");
   await list(abandonment, unforeseen);

@@ -93,7 +93,7 @@ async function start(dir: ClusterDir, plan: Plan, cluster: ClusterFile, stopped:
 
   const shape = `${plural(withRole(plan, "storage").length, "storage node")}, ${plural(plan.replicas, "replica")}`;
   say(`Catena is up in ${dir.path}: ${shape}.`);
-  if (!status.healthy) say(`${verdict}.`);
+  if (!status.healthy) say(`${verdict}. "catena status" says more.`);
   if (replicasShareDevice(dir.path, plan)) {
     say("The replicas share a device, so its failure can take them all. A cluster made with --disk can spread them.");
   }
