@@ -7,12 +7,14 @@ import type { RoutedNode } from "../protocol/routing.ts";
 import type { Caller } from "../rpc/method.ts";
 import type { Host } from "../sys/host.ts";
 import { ABSENT, type ChunkRead } from "./contract.ts";
-import type { RoutingView } from "./routing-view.ts";
+import { type RoutingView, usualReader } from "./routing-view.ts";
 
 /** For the first attempt. Each timeout adds as much again, so that a slow cluster still gets through. */
 export const READ_TIMEOUT_MS = 2000;
 /** Past this, another replica's help is worth more than the saved message. */
 const BATCH_BYTES = MiB;
+/** A hot chunk, or a slow node, spills reads to other replicas once its usual one owes this much more. */
+const SPILL_BYTES = 4 * MiB;
 /** How long reads avoid a node that did not answer. */
 const SHUN_MS = 5000;
 /** Between rounds the replicas can mend each other, page by page. */
@@ -56,18 +58,17 @@ export class ChainReader {
   readonly #routing: RoutingView;
   readonly #patienceMs: number;
   readonly #open = new Map<RoutedNode, Batch>();
+  /** The bytes asked of each node and not yet answered. */
+  readonly #owed = new Map<string, number>();
   readonly #shunned = new Set<string>();
   #shunnedUntil = 0;
   #flushDue = false;
-  #turn: number;
 
   constructor(host: Host, caller: Caller, routing: RoutingView, patienceMs: number) {
     this.#host = host;
     this.#caller = caller;
     this.#routing = routing;
     this.#patienceMs = patienceMs;
-    // Short-lived clients must not all begin at the head.
-    this.#turn = host.random.below(MAX_BATCH_LENGTH);
   }
 
   read(reads: readonly ChunkRead[]): Promise<number[]> {
@@ -88,7 +89,7 @@ export class ChainReader {
       return;
     }
     const { trouble } = item;
-    const node = trouble === undefined ? this.#choose(nodes) : must(nodes[trouble.turn++ % nodes.length]);
+    const node = trouble === undefined ? this.#choose(nodes, item.read) : must(nodes[trouble.turn++ % nodes.length]);
     let batch = this.#open.get(node);
     if (batch === undefined) {
       batch = { node, items: [], bytes: 0, timeoutMs: READ_TIMEOUT_MS };
@@ -104,11 +105,16 @@ export class ChainReader {
     }
   }
 
-  /** Joins a message that is leaving anyway, and otherwise takes the replicas in turn. */
-  #choose(all: readonly RoutedNode[]): RoutedNode {
-    const nodes = this.#shunned.size === 0 ? all : this.#trusted(all);
-    for (const node of nodes) if (this.#open.has(node)) return node;
-    return must(nodes[this.#turn++ % nodes.length]);
+  /** The chunk's usual replica, unless that is much further behind than another. */
+  #choose(all: readonly RoutedNode[], { key }: ChunkRead): RoutedNode {
+    let chosen = must(usualReader(this.#shunned.size === 0 ? all : this.#trusted(all), key));
+    let owed = (this.#owed.get(chosen.id) ?? 0) - SPILL_BYTES;
+    if (owed <= 0) return chosen;
+    for (const node of this.#trusted(all)) {
+      const other = this.#owed.get(node.id) ?? 0;
+      if (other < owed) [chosen, owed] = [node, other];
+    }
+    return chosen;
   }
 
   #trusted(nodes: readonly RoutedNode[]): readonly RoutedNode[] {
@@ -122,10 +128,11 @@ export class ChainReader {
     for (const batch of this.#open.values()) void this.#send(batch);
   };
 
-  async #send({ node, items, timeoutMs }: Batch): Promise<void> {
+  async #send({ node, items, bytes, timeoutMs }: Batch): Promise<void> {
     this.#open.delete(node);
     const receive = items.map((item) => item.read.into);
     let results: readonly ReadResult[];
+    this.#owed.set(node.id, (this.#owed.get(node.id) ?? 0) + bytes);
     try {
       results = await this.#caller.call(node.address, read, items.map(toWire), { timeoutMs, receive });
       if (results.length !== items.length) throw new Fault("Malformed", `${node.id} answered the wrong reads`);
@@ -134,6 +141,8 @@ export class ChainReader {
       this.#shunnedUntil = this.#host.clock.now() + SHUN_MS;
       for (const item of items) void this.#retry(item, expectFault(error), node);
       return;
+    } finally {
+      this.#owed.set(node.id, must(this.#owed.get(node.id)) - bytes);
     }
     for (let i = 0; i < items.length; i++) this.#accept(must(items[i]), must(results[i]), node);
   }

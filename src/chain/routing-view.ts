@@ -1,4 +1,8 @@
+import type { ByteString } from "../core/bytes.ts";
 import type { Chain, ChainTable, RoutedNode, Routing, Target } from "../protocol/routing.ts";
+
+/** As a 32-bit fraction. Multiplying by it spreads neighbouring keys. */
+const GOLDEN_RATIO = 0x9e3779b1;
 
 export const NO_ROUTING: Routing = { version: 0, nodes: [], chains: [], tables: [] };
 
@@ -66,4 +70,11 @@ export function serving(chain: Chain): Target[] {
 /** The targets that an update passes through, in order. The last of them commits it. */
 export function writers(chain: Chain): Target[] {
   return chain.targets.filter(({ state }) => state === "serving" || state === "syncing");
+}
+
+/** Each chunk has one replica that is asked first. The cluster's memory then holds it once, not once for each copy. */
+export function usualReader(nodes: readonly RoutedNode[], key: ByteString): RoutedNode | undefined {
+  let hash = 0;
+  for (let i = 0; i < key.length; i++) hash = Math.imul(hash ^ key.charCodeAt(i), GOLDEN_RATIO);
+  return nodes[(hash >>> 16) % nodes.length];
 }

@@ -3,9 +3,10 @@
  * in declared order, without names or padding. One declaration gives the type, the writer
  * and a reader that refuses bad input with a `Malformed` fault.
  */
-import { type ByteString, KiB, MiB } from "./bytes.ts";
+import { type ByteString, getU32, KiB, MiB, putU32 } from "./bytes.ts";
 import { Fault, must } from "./errors.ts";
 
+/** Neither function uses `this`. */
 export interface Layout<T> {
   write(out: Writer, value: T): void;
   read(from: Reader): T;
@@ -61,7 +62,7 @@ export function encode<T>(layout: Layout<T>, value: T): Buffer {
   scratch.at = 0;
   layout.write(scratch, value);
   const encoded = Buffer.allocUnsafe(scratch.at);
-  scratch.buffer.copy(encoded, 0, 0, scratch.at);
+  encoded.set(new Uint8Array(scratch.buffer.buffer, scratch.buffer.byteOffset, scratch.at));
   if (scratch.buffer.length > MiB) scratch.buffer = Buffer.allocUnsafe(KiB);
   return encoded;
 }
@@ -78,54 +79,60 @@ function malformed(reason: string): Fault {
   return new Fault("Malformed", `cannot decode a record: ${reason}`);
 }
 
-function fixed(
-  width: number,
-  put: (buffer: Buffer, value: number, at: number) => void,
-  get: (buffer: Buffer, at: number) => number,
-): Layout<number> {
-  return {
-    write(out, value) {
-      const at = out.claim(width);
-      put(out.buffer, value, at);
-    },
-    read: (from) => get(from.buffer, from.take(width)),
-  };
+export const u8: Layout<number> = {
+  write(out, value) {
+    if ((value & 0xff) !== value) throw new RangeError(`${value} is not an integer below 2^8`);
+    const at = out.claim(1);
+    out.buffer[at] = value;
+  },
+  read: (from) => from.buffer[from.take(1)] as number,
+};
+
+function writeU32(out: Writer, value: number): void {
+  if (value >>> 0 !== value) throw new RangeError(`${value} is not an integer below 2^32`);
+  const at = out.claim(4);
+  putU32(out.buffer, at, value);
 }
 
-export const u8 = fixed(
-  1,
-  (buffer, value, at) => buffer.writeUInt8(value, at),
-  (buffer, at) => buffer.readUInt8(at),
-);
+function readU32(from: Reader): number {
+  return getU32(from.buffer, from.take(4));
+}
 
-export const u32 = fixed(
-  4,
-  (buffer, value, at) => buffer.writeUInt32LE(value, at),
-  (buffer, at) => buffer.readUInt32LE(at),
-);
+export const u32: Layout<number> = { write: writeU32, read: readU32 };
 
-export const f64 = fixed(
-  8,
-  (buffer, value, at) => buffer.writeDoubleLE(value, at),
-  (buffer, at) => buffer.readDoubleLE(at),
-);
+const double = new Float64Array(1);
+const halves = new Uint32Array(double.buffer);
+
+export const f64: Layout<number> = {
+  write(out, value) {
+    double[0] = value;
+    writeU32(out, halves[0] as number);
+    writeU32(out, halves[1] as number);
+  },
+  read(from) {
+    halves[0] = readU32(from);
+    halves[1] = readU32(from);
+    return double[0] as number;
+  },
+};
 
 const TWO_TO_32 = 2 ** 32;
 
 /** Eight bytes holding an integer from 0 to 2^53 - 1. */
-export const u53 = fixed(
-  8,
-  (buffer, value, at) => {
-    if (!Number.isSafeInteger(value)) throw new RangeError(`${value} is not an integer below 2^53`);
-    buffer.writeUInt32LE(value >>> 0, at);
-    buffer.writeUInt32LE(Math.floor(value / TWO_TO_32), at + 4);
+export const u53: Layout<number> = {
+  write(out, value) {
+    if (!Number.isSafeInteger(value) || value < 0) throw new RangeError(`${value} is not an integer below 2^53`);
+    writeU32(out, value >>> 0);
+    writeU32(out, (value / TWO_TO_32) >>> 0);
   },
-  (buffer, at) => {
-    const value = buffer.readUInt32LE(at + 4) * TWO_TO_32 + buffer.readUInt32LE(at);
+  read(from) {
+    const low = readU32(from);
+    const high = readU32(from);
+    const value = high === 0 ? low : high * TWO_TO_32 + low;
     if (value > Number.MAX_SAFE_INTEGER) throw malformed("an integer is 2^53 or more");
     return value;
   },
-);
+};
 
 export const bool: Layout<boolean> = {
   write: (out, value) => u8.write(out, value ? 1 : 0),
@@ -142,15 +149,15 @@ const SHORT_STRING = 40;
 export const byteString: Layout<ByteString> = {
   write(out, value) {
     const { length } = value;
-    u32.write(out, length);
+    writeU32(out, length);
     const at = out.claim(length);
     const { buffer } = out;
     if (length > SHORT_STRING) buffer.write(value, at, "latin1");
     else for (let i = 0; i < length; i++) buffer[at + i] = value.charCodeAt(i);
   },
   read(from) {
-    const at = from.take(u32.read(from));
-    return from.buffer.toString("latin1", at, from.at);
+    const at = from.take(readU32(from));
+    return at === from.at ? "" : from.buffer.toString("latin1", at, from.at);
   },
 };
 
@@ -158,12 +165,12 @@ export const byteString: Layout<ByteString> = {
 export const text: Layout<string> = {
   write(out, value) {
     const length = Buffer.byteLength(value);
-    u32.write(out, length);
+    writeU32(out, length);
     const at = out.claim(length);
     out.buffer.write(value, at);
   },
   read(from) {
-    const at = from.take(u32.read(from));
+    const at = from.take(readU32(from));
     return from.buffer.toString("utf8", at, from.at);
   },
 };
@@ -171,12 +178,12 @@ export const text: Layout<string> = {
 /** A u32 length, then the bytes, copied both ways. Payloads travel as bulk data instead. */
 export const bytes: Layout<Buffer> = {
   write(out, value) {
-    u32.write(out, value.length);
+    writeU32(out, value.length);
     const at = out.claim(value.length);
     out.buffer.set(value, at);
   },
   read(from) {
-    const at = from.take(u32.read(from));
+    const at = from.take(readU32(from));
     return Buffer.from(from.buffer.subarray(at, from.at));
   },
 };
@@ -208,11 +215,11 @@ export function optional<T>(layout: Layout<T>): Layout<T | undefined> {
 export function list<T>(item: Layout<T>): Layout<readonly T[]> {
   return {
     write(out, values) {
-      u32.write(out, values.length);
+      writeU32(out, values.length);
       for (const value of values) item.write(out, value);
     },
     read(from) {
-      const count = u32.read(from);
+      const count = readU32(from);
       if (count > from.end - from.at) throw malformed("a list is longer than the record");
       const values: T[] = [];
       for (let i = 0; i < count; i++) values.push(item.read(from));
@@ -230,20 +237,19 @@ type Struct<F extends Fields> = Flat<
   }
 >;
 
+/**
+ * Its two functions are generated, so that each struct has code of its own. One loop shared by all structs sees
+ * every shape of object, and V8 then looks each field up by name. Only names declared in the source reach this text.
+ */
 export function struct<F extends Fields>(fields: F): Layout<Struct<F>> {
-  const members = Object.entries(fields).map(([name, layout]) => ({ name, layout }));
-  // Copying a blank gives every decoded value the same hidden class from the start.
-  const blank = Object.fromEntries(members.map(({ name }): [string, unknown] => [name, undefined]));
-  return {
-    write(out, value: Record<string, unknown>) {
-      for (const { name, layout } of members) layout.write(out, value[name]);
-    },
-    read(from) {
-      const value = { ...blank };
-      for (const { name, layout } of members) value[name] = layout.read(from);
-      return value as Struct<F>;
-    },
-  };
+  const names = Object.keys(fields).map((name) => JSON.stringify(name));
+  const source = `
+    ${names.map((name, i) => `const { write: write${i}, read: read${i} } = fields[${name}];`).join("")}
+    return {
+      write(out, value) { ${names.map((name, i) => `write${i}(out, value[${name}]);`).join("")} },
+      read: (from) => ({ ${names.map((name, i) => `${name}: read${i}(from)`).join(",")} }),
+    };`;
+  return new Function("fields", source)(fields);
 }
 
 type Union<V extends Record<string, Fields>> = { [K in keyof V]: Flat<{ readonly kind: K } & Struct<V[K]>> }[keyof V];

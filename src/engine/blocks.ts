@@ -45,6 +45,8 @@ export interface FileWrite {
   readonly position: number;
   readonly parts: Uint8Array[];
   length: number;
+  /** Not worth keeping in memory. */
+  unread?: boolean;
 }
 
 export class BlockFiles {

@@ -115,6 +115,8 @@ export interface EngineEvents {
   onDamage(chain: number, key: ByteString): void;
   /** An I/O error, once. Nothing is written or reported durable afterwards. */
   onFailure(fault: Fault): void;
+  /** Whether clients normally read this chunk from another replica, so that it need not be cached here. */
+  isReadElsewhere?(chain: number, key: ByteString): boolean;
 }
 
 export interface EngineSpace {

@@ -47,8 +47,8 @@ function owning(disk: Disk, index: IndexStore): Disk {
     path: disk.path,
     list: () => disk.list(),
     space: () => disk.space(),
-    open(name) {
-      const opening = files.get(name) ?? disk.open(name);
+    open(name, use) {
+      const opening = files.get(name) ?? disk.open(name, use);
       files.set(name, opening);
       opening.catch(() => files.delete(name));
       return opening;
@@ -72,7 +72,7 @@ async function start(
   const health = new Health(host, disk.path);
   const reserve = new Reserve(host, disk, await disk.open(BALLAST_FILE), sizes, health);
   const context = { host, sizes, health, reserve, files: new BlockFiles(disk), handles: new Handles() };
-  const journals = await Promise.all(JOURNAL_FILES.map((name) => disk.open(name)));
+  const journals = await Promise.all(JOURNAL_FILES.map((name) => disk.open(name, "journal")));
   await context.files.openExisting(names);
   await reserve.open();
 

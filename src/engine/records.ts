@@ -1,7 +1,7 @@
 /** What the engine stores in its journal and its index. A change here needs a new `FORMAT_VERSION`. */
 import { type ByteString, ordered32 } from "../core/bytes.ts";
 import { checksum } from "../core/checksum.ts";
-import { Fault, must } from "../core/errors.ts";
+import { Fault } from "../core/errors.ts";
 import {
   bool,
   byteString,
@@ -21,18 +21,18 @@ import {
 
 const SUM_BYTES = 4;
 
-/** A u32 count, then a u32 for each page. */
+/** A u32 count, then a u32 for each page. Every supported processor is little-endian. */
 const sums: Layout<Uint32Array> = {
   write(out, values) {
     u32.write(out, values.length);
-    const at = out.claim(SUM_BYTES * values.length);
-    for (let i = 0; i < values.length; i++) out.buffer.writeUInt32LE(must(values[i]), at + SUM_BYTES * i);
+    const at = out.claim(values.byteLength);
+    out.buffer.set(new Uint8Array(values.buffer, values.byteOffset, values.byteLength), at);
   },
   read(from) {
     const count = u32.read(from);
     const at = from.take(SUM_BYTES * count);
     const values = new Uint32Array(count);
-    for (let i = 0; i < count; i++) values[i] = from.buffer.readUInt32LE(at + SUM_BYTES * i);
+    from.buffer.copy(new Uint8Array(values.buffer), 0, at, from.at);
     return values;
   },
 };

@@ -99,8 +99,8 @@ export class Reserve {
     }
   }
 
-  write({ file, parts, position }: Omit<FileWrite, "length">): Promise<void> {
-    return this.withRoom(() => file.write(parts, position));
+  write({ file, parts, position, unread }: Omit<FileWrite, "length">): Promise<void> {
+    return this.withRoom(() => file.write(parts, position, unread));
   }
 
   async settled(): Promise<void> {

@@ -19,11 +19,11 @@ function describe(key: ByteString, { version, length, attributes }: Chunk): Chun
 export class TargetReader {
   protected readonly context: Context;
   protected readonly chain: number;
+  protected readonly events: EngineEvents;
   /** Why nothing more can be asked of it, once the engine is closing. */
   protected closed: Fault | undefined;
 
   readonly #chunks: ChunkIndex;
-  readonly #events: EngineEvents;
   readonly #prefix: ByteString;
   /** Chunks in which damage was seen, and may remain. */
   readonly #suspects = new Set<ByteString>();
@@ -32,7 +32,7 @@ export class TargetReader {
     this.context = context;
     this.chain = chain;
     this.#chunks = chunks;
-    this.#events = events;
+    this.events = events;
     this.#prefix = chunkKey(chain, "");
   }
 
@@ -134,6 +134,6 @@ export class TargetReader {
   protected reportDamage(key: ByteString): void {
     this.context.host.metrics.count("engine_damage_found");
     this.suspect(key);
-    this.#events.onDamage(this.chain, key);
+    this.events.onDamage(this.chain, key);
   }
 }

@@ -147,6 +147,7 @@ export class Target extends TargetReader implements TargetStore {
       if (this.#waiting[0] !== job) break;
       const spareJournal = patchBytes >= PATCHES_SHARE * journalBytes;
       let change = await stage(this.context, allocator, this.chunk(key), edits, spareJournal);
+      for (const write of change.writes) write.unread = this.events.isReadElsewhere?.(this.chain, key);
       // A one-byte change may copy a whole chunk, so an update's size does not bound what its writes hold in memory.
       if (change.delta?.fresh && heldBytes >= journalBytes) change = await this.#writeAhead(change, unflushed);
       for (const { length } of change.writes) heldBytes += length;
@@ -213,6 +214,7 @@ export class Target extends TargetReader implements TargetStore {
     this.#installTokens.set(key, token);
     const staged = await stage(this.context, allocator, undefined, image ? imageEdits(image) : []);
     const unflushed = new Set<DiskFile>();
+    for (const write of staged.writes) write.unread = true;
     await this.#writeAhead(staged, unflushed);
     for (let backlog = this.#recorder.backlog(); backlog; backlog = this.#recorder.backlog()) await backlog;
     if (this.#installTokens.get(key) !== token) {

@@ -67,8 +67,8 @@ export class FileClient {
     this.#files = new OpenFiles(this.#context);
   }
 
-  async lookup(parent: number, name: ByteString): Promise<Inode> {
-    return this.#files.present(await this.#context.meta.call(meta.lookup, { parent, name }));
+  async lookup(parent: number, name: ByteString, via?: readonly Step[]): Promise<Inode> {
+    return this.#files.present(await this.#context.meta.call(meta.lookup, { parent, name, via }));
   }
 
   /** Walks a whole path in one request. Only its last name may be missing. */

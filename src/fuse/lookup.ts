@@ -35,15 +35,16 @@ export async function lookup(context: Context, { header, name }: Request<"lookup
   const { node: parent, thread } = header;
   const secondWalk = retries.of(thread);
   const cached = nodes.linkAt(parent, name);
-  const inode: Inode | undefined = await files.lookup(parent, name).catch(missing);
-
-  // No open will follow in this directory to check the way here, so this is the last chance.
-  const leavesDirectory = inode === undefined || inode.type === "symlink";
+  // After a miss or a symlink, no open will follow in this directory to check the way here.
+  const checksWay = !secondWalk?.nodes.has(parent);
+  const steps = checksWay ? nodes.stepsTo(parent, host.clock.now()) : [];
   let stale = false;
-  if (leavesDirectory && !secondWalk?.nodes.has(parent)) {
-    const steps = nodes.stepsTo(parent, host.clock.now());
-    stale = steps === undefined || !(await stepsHold(context, steps));
-  }
+  const inode: Inode | undefined = await files.lookup(parent, name, steps).catch((error) => {
+    // With steps, this says that one has changed: the last of them names the directory itself.
+    stale = isFault(error, "StaleFile") && steps !== undefined && steps.length > 0;
+    return missing(error);
+  });
+  stale ||= steps === undefined && (inode === undefined || inode.type === "symlink");
 
   if (inode !== undefined && !stale) {
     const nameMs = secondWalk ? 0 : nameLifetime(inode);

@@ -1,5 +1,5 @@
 import { encodeUtf8 } from "../core/bytes.ts";
-import { every, type Timer } from "../core/clock.ts";
+import type { Timer } from "../core/clock.ts";
 import { expectFault, Fault } from "../core/errors.ts";
 import { type Kv, transact } from "../kv/kv.ts";
 import { CLOCK_MARGIN, type Heartbeat, isRouted, LEASE_MS } from "../protocol/manager.ts";
@@ -13,8 +13,10 @@ import { nextChain } from "./transition.ts";
 import { Votes } from "./votes.ts";
 
 const REVIEW_MS = 125;
-/** A gap this long between reviews means that heartbeats may be waiting unread. */
-const LATE_MS = 600;
+/** While all is well and no lease is half spent. An idle manager then wakes less often. */
+const CALM_REVIEW_MS = 500;
+/** A review this far overdue means that heartbeats may be waiting unread. */
+const LATE_MS = 475;
 
 export interface PrimaryOptions {
   readonly cluster: string;
@@ -34,7 +36,8 @@ export class Primary {
   readonly #host: Host;
   readonly #options: PrimaryOptions;
   readonly #votes: Votes;
-  readonly #timer: Timer;
+  #timer: Timer;
+  #pauseMs = REVIEW_MS;
   #reviewedAt: number;
   /** While a routing is being stored: the nodes that it takes out of a chain. A lease must not cross that. */
   #leaving: Set<string> | undefined;
@@ -49,7 +52,7 @@ export class Primary {
     this.#reviewedAt = host.clock.now();
     this.roster = new Roster(host.clock, Math.max(rivalEnd, this.#reviewedAt + LEASE_MS));
     this.#votes = new Votes(host);
-    this.#timer = every(host.clock, REVIEW_MS, () => this.#review());
+    this.#timer = host.clock.after(REVIEW_MS, () => this.#tick());
   }
 
   get routing(): Routing {
@@ -85,10 +88,19 @@ export class Primary {
     if (this.#routing.version === version) throw new Fault("NotPrimary", "the manager could not store the change");
   }
 
-  #review(): void {
+  #tick(): void {
     if (!this.acting) return;
+    this.#review();
+    if (this.#stopped) return;
+    const { chains } = this.#routing;
+    const calm = chains.length > 0 && this.#leaving === undefined && chains.every((chain) => this.#isSettled(chain));
+    this.#pauseMs = calm && this.roster.isCalm() ? CALM_REVIEW_MS : REVIEW_MS;
+    this.#timer = this.#host.clock.after(this.#pauseMs, () => this.#tick());
+  }
+
+  #review(): void {
     const now = this.#host.clock.now();
-    if (now - this.#reviewedAt > LATE_MS) {
+    if (now - this.#reviewedAt > this.#pauseMs + LATE_MS) {
       this.#host.metrics.count("manager_ran_late");
       this.roster.forgive(this.#reviewedAt);
     }
@@ -117,8 +129,12 @@ export class Primary {
   }
 
   #nextChain(chain: Chain): Chain {
-    const settled = chain.targets.every((target) => target.state === "serving" && this.roster.isWell(target));
-    return settled ? chain : nextChain(chain, (target) => this.roster.sight(chain, target, this.#routing.version));
+    if (this.#isSettled(chain)) return chain;
+    return nextChain(chain, (target) => this.roster.sight(chain, target, this.#routing.version));
+  }
+
+  #isSettled({ targets }: Chain): boolean {
+    return targets.every((target) => target.state === "serving" && this.roster.isWell(target));
   }
 
   #nextNodes(): RoutedNode[] {

@@ -4,6 +4,7 @@ import {
   HEARTBEAT_MS,
   type Heartbeat,
   heartbeatPause,
+  isRouted,
   LEASE_MS,
   type NodeInfo,
   type StorageReport,
@@ -94,6 +95,14 @@ export class Roster {
     const node = this.get(role, id);
     if (node !== undefined) return now < node.leaseEnd;
     return now < this.#graceEnd ? undefined : false;
+  }
+
+  /** No service is accused, or has missed heartbeats for half a lease. */
+  isCalm(): boolean {
+    const soon = this.#clock.now() + LEASE_MS / 2;
+    return this.all().every(
+      ({ info, leaseEnd, storage }) => !isRouted(info.role) || (leaseEnd > soon && !storage?.suspects.length),
+    );
   }
 
   accuses(accuser: string, accused: string): boolean {

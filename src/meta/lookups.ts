@@ -19,8 +19,10 @@ import { checkPath } from "./checks.ts";
 import { type Namespace, notDirectory, notFound, type Place } from "./namespace.ts";
 import { EntryRecord, entryKey } from "./records.ts";
 
-export async function lookup(space: Namespace, place: Place): Promise<Inode> {
-  return space.describe((await space.loadNamed(place)).inode);
+export async function lookup(space: Namespace, request: RequestOf<typeof Meta.lookup>): Promise<Inode> {
+  const entry = await space.entry(request);
+  if (request.via !== undefined && (entry === undefined || entry.type === "symlink")) await space.checkVia(request.via);
+  return space.describe((await (entry === undefined ? space.loadNamed(request) : space.load(entry.id))).inode);
 }
 
 export async function getattr(space: Namespace, request: RequestOf<typeof Meta.getattr>): Promise<Inode> {

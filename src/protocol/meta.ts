@@ -162,8 +162,8 @@ function metaMethod<Request, Response>(
 export type RequestOf<M extends { readonly request: unknown }> = Value<M["request"]>;
 export type ResponseOf<M extends { readonly response: unknown }> = Value<M["response"]>;
 
-/** A missing name is `NotFound`. */
-export const lookup = metaMethod(0x400, "lookup", struct(place), Inode);
+/** A missing name is `NotFound`. `via` is checked only if the name is missing or a symlink, as no open follows then. */
+export const lookup = metaMethod(0x400, "lookup", struct({ ...place, via: optional(via) }), Inode);
 
 /** Walks a path from the root, through symlinks, "." and "..". Only the last name may be missing. */
 export const resolve = metaMethod(

@@ -1,4 +1,4 @@
-import { KiB } from "../core/bytes.ts";
+import { getU32, KiB } from "../core/bytes.ts";
 import { type Fault, must } from "../core/errors.ts";
 import type { BufferPool } from "../sys/host.ts";
 import {
@@ -159,15 +159,16 @@ export class FrameParser {
 
   #readHeader(start: number): Fault | undefined {
     const buffer = this.#buffer;
-    const kind = FRAME_KINDS[buffer.readUInt16LE(start + HEADER.kind)];
+    const kindAndMethod = getU32(buffer, start + HEADER.kindAndMethod);
+    const kind = FRAME_KINDS[kindAndMethod & 0xffff];
     if (kind === undefined) return protocolBreach(this.#peer, "a frame of an unknown kind");
     const frame = this.#frame;
-    const messageLength = buffer.readUInt32LE(start + HEADER.messageLength);
+    const messageLength = getU32(buffer, start + HEADER.messageLength);
     frame.kind = kind;
-    frame.method = buffer.readUInt16LE(start + HEADER.method);
-    frame.id = buffer.readUInt32LE(start + HEADER.id);
-    frame.replyRoom = buffer.readUInt32LE(start + HEADER.replyRoom);
-    frame.segmentCount = buffer.readUInt32LE(start + HEADER.segmentCount);
+    frame.method = kindAndMethod >>> 16;
+    frame.id = getU32(buffer, start + HEADER.id);
+    frame.replyRoom = getU32(buffer, start + HEADER.replyRoom);
+    frame.segmentCount = getU32(buffer, start + HEADER.segmentCount);
     frame.bodyLength = frame.segmentCount * SEGMENT_ENTRY_LENGTH + messageLength;
     return this.#checkLimits(messageLength, frame.segmentCount, frame.replyRoom);
   }
@@ -190,7 +191,7 @@ export class FrameParser {
     let bulkLength = 0;
     let at = start;
     for (; lengths.length < frame.segmentCount; at += SEGMENT_ENTRY_LENGTH) {
-      const length = buffer.readUInt32LE(at);
+      const length = getU32(buffer, at);
       lengths.push(length);
       bulkLength += length;
     }

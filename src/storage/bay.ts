@@ -1,3 +1,4 @@
+import { usualReader } from "../chain/routing-view.ts";
 import type { Timer } from "../core/clock.ts";
 import { expectFault, Fault } from "../core/errors.ts";
 import type { ChunkEngine, EngineEvents } from "../engine/contract.ts";
@@ -139,6 +140,7 @@ export class Bay {
         const replica = this.replicas.get(chain);
         if (replica !== undefined) this.#mender.report(replica, key);
       },
+      isReadElsewhere: (chain, key) => usualReader(routing.servingNodes(chain), key)?.id !== node,
       onFailure: (fault) => this.#fail(fault),
     };
     const options = { owner: { cluster, node, disk: place }, capacity, sizes };

@@ -4,10 +4,13 @@ import { dirname, join } from "node:path";
 import { assert, Fault } from "../core/errors.ts";
 import type { Disk, DiskFile, DiskSpace } from "./disk.ts";
 import { diskFault, type FileContext, orDiskFault, SystemFile } from "./file.ts";
-import { ERRNO, flock, LOCK_EX, LOCK_NB } from "./libc.ts";
+import { declare, ERRNO, flock, LOCK_EX, LOCK_NB } from "./libc.ts";
 
 const DIRECTORY_MODE = 0o700;
 const FILE_MODE = 0o600;
+const POSIX_FADV_RANDOM = 1;
+
+const fadvise = declare("int posix_fadvise(int fd, long position, long length, int advice)");
 
 export async function openDirectory(path: string, context: FileContext, onClosed: () => void): Promise<Disk> {
   await orDiskFault("create the directory", path, makeDurably(path));
@@ -50,14 +53,14 @@ class Directory implements Disk {
     this.onClosed = onClosed;
   }
 
-  async open(name: string): Promise<DiskFile> {
+  async open(name: string, use?: "journal"): Promise<DiskFile> {
     assert(!name.includes("/"), "a disk has no subdirectories");
     if (this.closing) throw new Fault("DiskFailed", `${this.path} has been closed`);
     const path = join(this.path, name);
     const forget = (): void => {
       this.files.delete(file);
     };
-    const file = orDiskFault("open", path, this.openFile(path, forget));
+    const file = orDiskFault("open", path, this.openFile(path, use === "journal", forget));
     this.files.add(file);
     file.catch(forget);
     return file;
@@ -77,15 +80,23 @@ class Directory implements Disk {
     return this.closing;
   }
 
-  private async openFile(path: string, onClosed: () => void): Promise<DiskFile> {
-    const handle = await open(path, constants.O_RDWR | constants.O_CREAT, FILE_MODE);
+  private async openFile(path: string, synchronous: boolean, onClosed: () => void): Promise<DiskFile> {
+    const flags = constants.O_RDWR | constants.O_CREAT | (synchronous ? constants.O_DSYNC : 0);
+    const cached = await open(path, flags, FILE_MODE);
     try {
       // A killed process leaves unflushed pages behind. Recovery reads them, and must be able to rely on them.
-      await handle.sync();
+      await cached.sync();
       await this.handle.sync();
-      return new SystemFile(this.context, path, handle, (await handle.stat()).size, onClosed);
+      // Reading ahead would fetch other chunks' blocks, and tie their pages to this one's in large folios.
+      fadvise(cached.fd, 0, 0, POSIX_FADV_RANDOM);
+      const { size } = await cached.stat();
+      const direct = await open(path, flags | constants.O_DIRECT).catch((error: NodeJS.ErrnoException) => {
+        if (error.code !== "EINVAL") throw error;
+        return undefined;
+      });
+      return new SystemFile(this.context, path, { cached, direct, synchronous }, size, onClosed);
     } catch (error) {
-      await handle.close();
+      await cached.close();
       throw error;
     }
   }

@@ -10,8 +10,8 @@ export interface DiskFile {
   readonly initialLength: number;
   /** Fills all of `into`, with zeros past the end. `done` never runs before the call returns. */
   read(into: Uint8Array, position: number, done: (fault: Fault | undefined) => void): void;
-  /** Writes all of `parts`, one after another. */
-  write(parts: readonly Uint8Array[], position: number): Promise<void>;
+  /** Writes all of `parts`, one after another. `unread` says that they are not worth keeping in memory. */
+  write(parts: readonly Uint8Array[], position: number, unread?: boolean): Promise<void>;
   /** Makes durable every write and allocation that finished before this call. */
   flush(): Promise<void>;
   /** Reserves space, extending the file if need be. New bytes read as zeros. */
@@ -30,8 +30,8 @@ export interface DiskSpace {
 export interface Disk {
   /** For messages. */
   readonly path: string;
-  /** Creates the file if it is missing, with its name durable. */
-  open(name: string): Promise<DiskFile>;
+  /** Creates the file if it is missing, with its name durable. A `journal` is flushed after every write, and seldom read. */
+  open(name: string, use?: "journal"): Promise<DiskFile>;
   list(): Promise<string[]>;
   /** Of the device, which other programs may share. */
   space(): Promise<DiskSpace>;

@@ -4,9 +4,10 @@ import { assert, Fault } from "../core/errors.ts";
 import type { Metrics } from "../core/metrics.ts";
 import type { DiskFile } from "./disk.ts";
 import type { Done, Driver } from "./driver.ts";
+import type { BufferPool } from "./host.ts";
 import { describeErrno, ERRNO, readCached } from "./libc.ts";
 import type { Loop } from "./loop.ts";
-import { Unwritten } from "./memory.ts";
+import { addressOf, DIRECT_ALIGNMENT, Unwritten } from "./memory.ts";
 
 const FALLOC_FL_KEEP_SIZE = 1;
 const FALLOC_FL_PUNCH_HOLE = 2;
@@ -18,6 +19,15 @@ export interface FileContext {
   readonly loop: Loop;
   readonly driver: Driver;
   readonly metrics: Metrics;
+  readonly pool: BufferPool;
+}
+
+export interface Handles {
+  readonly cached: FileHandle;
+  /** Absent if the file system has no direct I/O. */
+  readonly direct: FileHandle | undefined;
+  /** Each write is durable when it returns, which saves the flush its own trip to the kernel. */
+  readonly synchronous: boolean;
 }
 
 /** Takes an errno of either sign. */
@@ -42,8 +52,11 @@ export class SystemFile implements DiskFile {
   readonly initialLength: number;
   private readonly context: FileContext;
   private readonly path: string;
-  private readonly handle: FileHandle;
+  private readonly handles: Handles;
   private readonly fd: number;
+  private directFd: number | undefined;
+  /** False while a synchronous file has had only writes. */
+  private needsFlushes: boolean;
   private readonly onClosed: () => void;
   /** The length that the file has once all that was asked of it is done. */
   private length: number;
@@ -57,11 +70,13 @@ export class SystemFile implements DiskFile {
   private onUnused: (() => void) | undefined;
   private closing: Promise<void> | undefined;
 
-  constructor(context: FileContext, path: string, handle: FileHandle, length: number, onClosed: () => void) {
+  constructor(context: FileContext, path: string, handles: Handles, length: number, onClosed: () => void) {
     this.context = context;
     this.path = path;
-    this.handle = handle;
-    this.fd = handle.fd;
+    this.handles = handles;
+    this.fd = handles.cached.fd;
+    this.directFd = handles.direct?.fd;
+    this.needsFlushes = !handles.synchronous;
     this.initialLength = this.length = length;
     this.onClosed = onClosed;
   }
@@ -86,9 +101,13 @@ export class SystemFile implements DiskFile {
     });
   }
 
-  write(parts: readonly Uint8Array[], position: number): Promise<void> {
+  write(parts: readonly Uint8Array[], position: number, unread = false): Promise<void> {
     checkOffset(position);
-    return this.use(() => this.writeAll(parts, position));
+    return this.use(() =>
+      this.handles.synchronous
+        ? this.writeThrough(parts, position)
+        : this.writeAll(parts, position, unread && fitsDirect(parts, position)),
+    );
   }
 
   /**
@@ -96,7 +115,9 @@ export class SystemFile implements DiskFile {
    * So flushes take turns, those that wait share the next, and a failure is passed on to all later ones.
    */
   flush(): Promise<void> {
+    if (!this.needsFlushes && !this.closing) return this.lastFlush;
     return this.use(() => {
+      this.needsFlushes = !this.handles.synchronous;
       this.nextFlush ??= this.lastFlush.then(async () => {
         this.nextFlush = undefined;
         const result = await new Promise<number>((done) => this.context.driver.fdatasync(this.fd, done));
@@ -149,15 +170,35 @@ export class SystemFile implements DiskFile {
     });
   }
 
-  private async writeAll(parts: readonly Uint8Array[], position: number): Promise<void> {
+  /** A journal's writes are small, so copying one to aligned memory costs less than the page cache would. */
+  private async writeThrough(parts: readonly Uint8Array[], position: number): Promise<void> {
+    const { pool } = this.context;
+    const joined = pool.take(totalLength(parts));
+    let at = 0;
+    for (const part of parts) {
+      joined.set(part, at);
+      at += part.length;
+    }
+    try {
+      await this.writeAll([joined], position, fitsDirect([joined], position));
+    } finally {
+      pool.give(joined);
+    }
+  }
+
+  private async writeAll(parts: readonly Uint8Array[], position: number, direct = false): Promise<void> {
     while (this.growing) await this.growing;
     const unwritten = new Unwritten(parts);
     if (!unwritten.isEmpty) this.length = Math.max(this.length, position + totalLength(parts));
     for (let at = position; !unwritten.isEmpty; ) {
-      const written = await uninterrupted((done) => this.context.driver.writev(this.fd, unwritten.next(), at, done));
-      if (written <= 0) throw diskFault("write", this.path, written || ERRNO.EIO);
-      unwritten.advance(written);
-      at += written;
+      const fd = direct && at === position ? (this.directFd ?? this.fd) : this.fd;
+      const written = await new Promise<number>((done) => this.context.driver.writev(fd, unwritten.next(), at, done));
+      // The device wants a coarser alignment.
+      if (written === -ERRNO.EINVAL && fd !== this.fd) this.directFd = undefined;
+      else if (written > 0) {
+        unwritten.advance(written);
+        at += written;
+      } else if (written !== -ERRNO.EINTR) throw diskFault("write", this.path, written || ERRNO.EIO);
     }
   }
 
@@ -166,6 +207,7 @@ export class SystemFile implements DiskFile {
     checkOffset(position);
     checkOffset(length);
     const result = await uninterrupted((done) => this.context.driver.fallocate(this.fd, mode, position, length, done));
+    this.needsFlushes = true;
     if (result === 0) return true;
     if (result !== -ERRNO.EOPNOTSUPP) throw diskFault(action, this.path, result);
     this.context.metrics.count("disk_fallocate_unsupported");
@@ -175,7 +217,7 @@ export class SystemFile implements DiskFile {
   /** Extends the file with a hole. Nothing is reserved, so a full device shows at the write instead. */
   private async grow(): Promise<void> {
     while (this.growing) await this.growing;
-    const grown = orDiskFault("extend", this.path, this.handle.truncate(this.length));
+    const grown = orDiskFault("extend", this.path, this.handles.cached.truncate(this.length));
     const finish = (): void => {
       this.growing = undefined;
     };
@@ -207,13 +249,19 @@ export class SystemFile implements DiskFile {
         this.onUnused = resolve;
       });
     }
-    await orDiskFault("close", this.path, this.handle.close()).finally(this.onClosed);
+    const { cached, direct } = this.handles;
+    await orDiskFault("close", this.path, Promise.all([cached.close(), direct?.close()])).finally(this.onClosed);
   }
 }
 
 /** The drivers would take a negative number or NaN for some other place in the file. */
 function checkOffset(offset: number): void {
   assert(Number.isSafeInteger(offset) && offset >= 0, "a file offset is a whole number");
+}
+
+function fitsDirect(parts: readonly Uint8Array[], position: number): boolean {
+  const fits = (amount: number): boolean => amount % DIRECT_ALIGNMENT === 0;
+  return fits(position) && parts.every((part) => fits(part.length) && fits(addressOf(part)));
 }
 
 async function uninterrupted(call: (done: Done) => void): Promise<number> {

@@ -21,6 +21,9 @@ const clockGettime = declare("int clock_gettime(int clock, uintptr_t time)");
 const timespec = new Uint32Array(TIMESPEC.words);
 const timespecAddress = addressOf(timespec);
 
+/** `queueMicrotask` makes an async resource each time. */
+const RESOLVED = Promise.resolve();
+
 type Action = () => void;
 
 /** Makes a bug an uncaught exception, from a place where a `throw` would be lost or would drop other work. */
@@ -137,13 +140,13 @@ export class Loop implements Clock {
   private schedule(): void {
     if (this.scheduled) return;
     this.scheduled = true;
-    if (this.rounds++ < MAX_ROUNDS_PER_TURN) queueMicrotask(this.startRound);
+    if (this.rounds++ < MAX_ROUNDS_PER_TURN) void RESOLVED.then(this.startRound);
     else setImmediate(this.resume);
   }
 
   private readonly resume = (): void => {
     this.rounds = 0;
-    queueMicrotask(this.startRound);
+    void RESOLVED.then(this.startRound);
   };
 
   private readonly startRound = (): void => {

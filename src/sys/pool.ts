@@ -2,7 +2,7 @@ import { MiB } from "../core/bytes.ts";
 import { assert } from "../core/errors.ts";
 import type { BufferPool } from "./host.ts";
 import { declare } from "./libc.ts";
-import { addressOf } from "./memory.ts";
+import { addressOf, DIRECT_ALIGNMENT } from "./memory.ts";
 
 const MIN_CLASS_BITS = 8;
 const MAX_CLASS_BITS = 31;
@@ -20,6 +20,7 @@ export interface PoolOptions {
 
 interface Block {
   readonly memory: ArrayBuffer;
+  readonly offset: number;
   readonly sizeClass: SizeClass;
   /** The latest view, which serves again for the same length. */
   view: Buffer;
@@ -35,7 +36,7 @@ interface SizeClass {
 }
 
 /**
- * Blocks in powers of two. Each is an ArrayBuffer of its own, so one that is never given back is
+ * Blocks in powers of two, aligned for direct I/O. Each is an ArrayBuffer of its own, so one that is never given back is
  * collected, and a stray view cannot reach freed memory. Pages that nobody touches cost nothing.
  */
 export class SizeClassPool implements BufferPool {
@@ -61,7 +62,7 @@ export class SizeClassPool implements BufferPool {
     if (!block) return this.allocate(sizeClass, length);
     sizeClass.untouched = Math.min(sizeClass.untouched, sizeClass.free.length);
     this.retained -= sizeClass.size;
-    if (block.view.length !== length) block.view = Buffer.from(block.memory, 0, length);
+    if (block.view.length !== length) block.view = Buffer.from(block.memory, block.offset, length);
     block.lent = true;
     return block.view;
   }
@@ -88,9 +89,11 @@ export class SizeClassPool implements BufferPool {
   }
 
   private allocate(sizeClass: SizeClass, length: number): Buffer {
-    const memory = Buffer.allocUnsafeSlow(sizeClass.size).buffer;
-    const view = Buffer.from(memory, 0, length);
-    this.blocks.set(memory, { memory, sizeClass, view, lent: true });
+    const slack = sizeClass.size < DIRECT_ALIGNMENT ? 0 : DIRECT_ALIGNMENT;
+    const whole = Buffer.allocUnsafeSlow(sizeClass.size + slack);
+    const offset = slack === 0 ? 0 : slack - (addressOf(whole) % slack);
+    const view = Buffer.from(whole.buffer, offset, length);
+    this.blocks.set(whole.buffer, { memory: whole.buffer, offset, sizeClass, view, lent: true });
     return view;
   }
 

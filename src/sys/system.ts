@@ -66,7 +66,7 @@ export function createHost(options: HostOptions = {}): SystemHost {
       if (loop.closed) throw new Fault("Closed", `cannot open ${path}: this process is shutting down`);
       driverUsers++;
       try {
-        return await openDirectory(path, { loop, driver, metrics }, releaseDriver);
+        return await openDirectory(path, { loop, driver, metrics, pool }, releaseDriver);
       } catch (error) {
         releaseDriver();
         throw error;

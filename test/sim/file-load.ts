@@ -6,6 +6,7 @@ import { ABSENT_STATE, type History, type Step, seeing, unchanged } from "./hist
 import type { World } from "./world.ts";
 
 const SHARED_NAMES = 2;
+const CONTENDED = "/contended";
 const MAX_CELLS = 12;
 /** A write or its file may meet these, and then nothing is promised of it. */
 const EXCUSED = new Set(["NoSpace", "Unavailable", "OutcomeUnknown", "SessionExpired"]);
@@ -53,7 +54,8 @@ export class FileLoad {
     else if (roll < 44) await this.#claim(files, `/claim-${name}`);
     else if (roll < 54) await this.#unclaim(files, `/claim-${name}`);
     else if (roll < 66) await this.#readClaim(files, `/claim-${name}`);
-    else if (roll < 84) await this.#edit(files);
+    else if (roll < 72) await this.#contend(files).catch(excuse);
+    else if (roll < 86) await this.#edit(files);
     else if (this.#own.length > 0) await this.#inspect(files, random.pick(this.#own)).catch(excuse);
   }
 
@@ -121,6 +123,23 @@ export class FileLoad {
       returned: seeing,
       failed: (fault) => (fault.code === "StaleFile" ? unchanged : ifMissing(fault)),
     });
+  }
+
+  /** Writers and truncates race on one file. Whichever wins, none may fail, and nothing may be left over. */
+  async #contend(files: Cluster): Promise<void> {
+    const { random } = this.#world;
+    const at = random.below(MAX_CELLS) * this.#cellBytes;
+    await files.writeFile(CONTENDED, "", { flag: "a" });
+    if (random.chance(0.4)) await files.truncate(CONTENDED, at);
+    else {
+      const handle = await files.open(CONTENDED, "r+");
+      const write = () => handle.write(fillCells(++this.#stamp, 2, this.#cellBytes), at);
+      await write()
+        .then(() => handle.sync())
+        .then(write)
+        .finally(() => handle.close());
+    }
+    this.#history.operations++;
   }
 
   /** Opens a file that nobody else is writing, perhaps last written by another client, and changes it. */

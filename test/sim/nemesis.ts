@@ -1,8 +1,8 @@
 /** Injects faults. They overlap freely, but never destroy more copies than the cluster promises to survive. */
 import { MiB } from "../../src/core/bytes.ts";
-import { SESSION_EXPIRY_MS } from "../../src/protocol/meta.ts";
 import type { SimCluster, SimNode } from "./cluster.ts";
 import type { FakeDevice, Operation } from "./disk.ts";
+import { rotEveryCopy } from "./rot.ts";
 import type { Workers } from "./workers.ts";
 import type { World } from "./world.ts";
 
@@ -10,6 +10,8 @@ import type { World } from "./world.ts";
 type Fault = () => (() => void) | undefined;
 
 const nothingToUndo = () => {};
+/** Shorter than the default, so that a dead client costs less waiting. */
+export const SESSION_EXPIRY_MS = 12_000;
 const MAX_DRIFT = 0.02;
 const HARMS = ["emptied_disk", "failing_disk", "hung_disk", "rolled_back_disk", "rot"];
 const HUNG_MS = 1e8;
@@ -33,6 +35,7 @@ export class Nemesis {
   readonly #doomed = new Set<FakeDevice>();
   #storageFaults = 0;
   #calmSince = 0;
+  #script: Promise<void> | undefined;
 
   constructor(cluster: SimCluster, workers: Workers, log: (line: string) => void) {
     this.#cluster = cluster;
@@ -44,10 +47,10 @@ export class Nemesis {
     this.#faults = [...chosen, ...all.slice(0, 3).filter(() => this.#world.random.chance(0.7)), all[0]];
   }
 
-  /** Strikes `count` times and until there has been `enough`, each time in the middle of a rush of work. */
-  async run(count: number, enough: () => boolean): Promise<void> {
+  /** Strikes `count` times, each time in the middle of a rush of work. */
+  async run(count: number): Promise<void> {
     const { random } = this.#world;
-    while (this.injected < count || !enough()) {
+    while (this.injected < count) {
       // Some come on the heels of the last, and some just as its node is being taken back.
       await this.#world.sleep(random.pick([random.between(0, 30), random.between(0, 700), random.between(1500, 3000)]));
       this.#workers.rush();
@@ -58,6 +61,11 @@ export class Nemesis {
       for (let tries = 0; tries < 10 && !this.#strike(...random.pick(this.#faults)); tries++);
     }
     await this.#world.sleep(random.between(0, 3000));
+  }
+
+  /** Some faults are scripts with checks of their own. */
+  finished(): Promise<unknown> {
+    return this.#script ?? Promise.resolve();
   }
 
   /** Ends every fault, as time and an operator would. */
@@ -315,7 +323,7 @@ export class Nemesis {
         this.lostClient = true;
         const { process } = random.pick(this.#workers.clients);
         process.pause();
-        this.#world.after(SESSION_EXPIRY_MS + 5000, () => process.resume());
+        this.#world.after(SESSION_EXPIRY_MS + 3000, () => process.resume());
         return nothingToUndo;
       },
       full_disk: () => {
@@ -361,6 +369,11 @@ export class Nemesis {
           this.rolledBack = true;
           return () => checked();
         }),
+      rot_in_every_copy: () => {
+        if (this.#script !== undefined) return undefined;
+        this.#script = rotEveryCopy(cluster).catch(this.#world.fail);
+        return nothingToUndo;
+      },
       rot: () =>
         this.#damage((_, device) => {
           const spoil = () => Array.from({ length: 1 + random.below(30) }, () => device.rot()).includes(true);

@@ -1,4 +1,4 @@
-/** Counters that the services raise on paths which only faults reach. */
+/** Counters that the services raise off their usual paths. A run reports how many seeds reached each. */
 export const RARE_PATHS = [
   "chunk_beyond_mending",
   "chunk_mended",
@@ -22,7 +22,6 @@ export const RARE_PATHS = [
   "engine_torn_group_dropped",
   "engine_torn_payload_dropped",
   "engine_waited_for_checkpoint",
-  "file_widened",
   "hole_checked",
   "kv_commit_unknown",
   "kv_conflict",
@@ -40,7 +39,6 @@ export const RARE_PATHS = [
   "manager_ran_late",
   "manager_stood_back",
   "manager_two_votes",
-  "meta_collect_repeated",
   "meta_cut_overtaken",
   "meta_cut_replaced",
   "meta_cut_resumed",
@@ -63,7 +61,6 @@ export const RARE_PATHS = [
   "read_passed_upstream",
   "read_unsettled",
   "read_without_lease",
-  "release_put_off",
   "resync_copied_bytes",
   "resync_copy_overtaken",
   "resync_not_needed",
@@ -72,12 +69,8 @@ export const RARE_PATHS = [
   "resync_started",
   "retry_table_swept",
   "rpc_connection_dropped",
-  "rpc_queue_full",
-  "rpc_request_refused",
-  "rpc_stranger_evicted",
   "rpc_timeout",
   "rpc_timeout_mid_transfer",
-  "rpc_window_wait",
   "scrub_finished",
   "scrub_found_damage",
   "target_disqualified",
@@ -89,8 +82,20 @@ export const RARE_PATHS = [
   "update_refused_busy",
   "update_refused_degraded",
   "update_repeated",
+  "update_waited_too_long",
   "write_fenced",
   "write_pushed_back",
   "writer_failed",
   "writer_reconciled",
 ];
+
+/** The other counters, with what each needs that no seed has. */
+export const BEYOND_A_SEED = {
+  file_widened: "a stripe over 16",
+  meta_collect_repeated: "over 256 chunks of one file on one chain",
+  release_put_off: "an outage longer than a client's patience",
+  rpc_queue_full: "65,536 waiting calls",
+  rpc_window_wait: "1,024 calls in flight",
+  rpc_stranger_evicted: "4,096 unauthenticated connections",
+  rpc_request_refused: "a client that breaks the protocol",
+};

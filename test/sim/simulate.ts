@@ -6,7 +6,7 @@ import { ChunkLoad } from "./chunk-load.ts";
 import { type Shape, SimCluster } from "./cluster.ts";
 import { FileLoad } from "./file-load.ts";
 import { History } from "./history.ts";
-import { Nemesis } from "./nemesis.ts";
+import { Nemesis, SESSION_EXPIRY_MS } from "./nemesis.ts";
 import type { SeededRandom } from "./random.ts";
 import { Workers } from "./workers.ts";
 import { World } from "./world.ts";
@@ -14,7 +14,8 @@ import { World } from "./world.ts";
 const RECOVERY_LIMIT_MS = 30_000;
 /** A dead client's files are kept until its session has expired. */
 const COLLECTION_LIMIT_MS = 90_000;
-const MIN_OPERATIONS = 400;
+const WARM_UP_OPERATIONS = 120;
+const MIN_OPERATIONS = 1000;
 const SCRUB_PAUSE_MS = 4000;
 
 export interface Run {
@@ -27,19 +28,20 @@ export interface Run {
 function drawShape(random: SeededRandom): Partial<Shape> {
   const replicas = random.pick([1, 2, 2, 3, 3, 3, 3, 3, 4]);
   const nodes = replicas + random.pick([0, 0, 1]);
+  const forgetful = random.chance(0.25);
   return {
     replicas,
     nodes,
     disksPerNode: nodes <= 3 ? random.pick([1, 1, 2]) : 1,
     chainsPerDisk: 1,
-    managers: random.pick([1, 1, 2, 3]),
+    managers: random.pick([1, 1, 1, 2, 2, 3]),
     metas: random.pick([1, 2]),
     chunkSize: random.pick([4 * KiB, 16 * KiB]),
     limits: {
       pendingUpdates: random.pick([1, 4, 16]),
       mergedBytes: random.pick([8 * KiB, MiB]),
       admittedBytes: random.pick([24 * KiB, MiB, MiB]),
-      retryMemoryMs: random.pick([3000, 600_000, 600_000]),
+      retryMemoryMs: forgetful ? 3000 : 600_000,
       pageChunks: random.pick([2, 8, 512]),
       resyncCopies: random.pick([1, 16]),
       resyncBytesPerSecond: random.pick([MiB, 400 * MiB]),
@@ -48,6 +50,7 @@ function drawShape(random: SeededRandom): Partial<Shape> {
       hungDiskMs: 6000,
       replacementCheckMs: 500,
     },
+    meta: { sessionExpiryMs: SESSION_EXPIRY_MS, ...(forgetful && { resultRetentionMs: 3000, fenceLingerMs: 3000 }) },
     sizes: { smallBytes: random.pick([KiB, 8 * KiB]) },
   };
 }
@@ -74,9 +77,14 @@ export async function simulate(seed: number, log?: (line: string) => void): Prom
     while (!(await check())) await world.sleep(pollMs);
   };
 
+  const work = (operations: number) => until(() => history.operations >= operations || void workers.rush(), 20);
+
   await phase(
     "injecting faults",
-    () => nemesis.run(5 + world.random.below(4), () => history.operations >= MIN_OPERATIONS),
+    async () => {
+      await work(WARM_UP_OPERATIONS);
+      await nemesis.run(5 + world.random.below(5));
+    },
     Infinity,
   );
   nemesis.relent();
@@ -86,9 +94,10 @@ export async function simulate(seed: number, log?: (line: string) => void): Prom
     if (status !== undefined) cluster.observer.routing.accept(status.routing);
     return status?.healthy && cluster.storage.every(({ service }) => service !== undefined) && nemesis.isSpent;
   };
-  await phase("waiting for every target to serve", () => until(recovered, 200));
+  await phase("waiting for every target to serve", () => Promise.all([work(MIN_OPERATIONS), until(recovered, 200)]));
+  await phase("waiting for the last faults to end", () => nemesis.finished().then(() => until(recovered, 200)));
   await phase("waiting for the clients' last answers", () => workers.stop(), COLLECTION_LIMIT_MS);
-  // Only a chain that forgets outcomes within seconds may leave a client in doubt.
+  // Only a cluster that forgets outcomes within seconds may leave a client in doubt.
   if (shape.limits?.retryMemoryMs !== 3000 && !nemesis.lostClient)
     assert(!world.metrics.counts.has("client_gave_up"), "a client gave up");
   if (nemesis.rotted) await phase("scrubbing", () => world.sleep(2 * SCRUB_PAUSE_MS));

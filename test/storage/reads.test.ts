@@ -1,5 +1,6 @@
 import { describe, expect, test } from "vitest";
 import { KiB } from "../../src/core/bytes.ts";
+import { chunkKey } from "../../src/placement/stripe.ts";
 import { CHAIN, STUCK_MS, scene, track } from "./scene.ts";
 
 describe("a chunk with a write in flight", () => {
@@ -64,12 +65,21 @@ describe("a chunk with a write in flight", () => {
 describe("leases", () => {
   test("reads spread over every serving target", async () => {
     const { run, put, get, members } = await scene({ sizes: { smallBytes: 512 } });
+    const keys = Array.from({ length: 60 }, (_, index) => chunkKey(7, 16 * index));
+    await run(Promise.all(keys.map((key) => put(key, "x".repeat(8 * KiB)))));
+    const before = members.map(({ devices }) => devices[0].counts.readBytes);
+    for (const key of keys) await run(get(key));
+    members.forEach(({ devices }, i) => {
+      expect((devices[0].counts.readBytes - before[i]) / (8 * KiB)).toBeGreaterThan(10);
+    });
+  });
+
+  test("reads of one hot chunk spill over to every serving target", async () => {
+    const { run, put, get, members } = await scene({ sizes: { smallBytes: 512 } });
     await run(put("k", "x".repeat(8 * KiB)));
     const before = members.map(({ devices }) => devices[0].counts.readBytes);
-    for (let i = 0; i < 30; i++) await run(get("k"));
-    expect(members.map(({ devices }, i) => (devices[0].counts.readBytes - before[i]) / (8 * KiB))).toEqual([
-      10, 10, 10,
-    ]);
+    await run(Promise.all(Array.from({ length: 64 }, () => get("k"))));
+    expect(members.map(({ devices }, i) => devices[0].counts.readBytes > before[i])).toEqual([true, true, true]);
   });
 
   test.each([0, 1, 2])("target %i, cut off, never answers after the chain has gone on without it", async (place) => {
@@ -190,10 +200,10 @@ test("a read of a chain with no target left is an error after the stated time, n
 });
 
 test.each(["kill", "cutPower"])("reads stall for under 3 s when a node meets a %s", async (fate) => {
-  const { run, world, put, get, middle } = await scene();
+  const { run, world, put, get, readerOf } = await scene();
   await run(put("k", "v"));
-  for (let i = 0; i < 3; i++) await run(get("k"));
-  middle[fate]();
+  await run(get("k"));
+  readerOf("k")[fate]();
   const began = world.now;
   for (let i = 0; i < 20; i++) expect(await run(get("k"))).toBe("v");
   expect(world.now - began).toBeLessThan(3000);

@@ -448,17 +448,18 @@ describe("rot", () => {
   }
 
   test("is never returned, and the read that finds it has it mended", async () => {
-    const { run, get, spoil, isMended, middle, count } = await written();
-    spoil(middle, 1);
-    for (let i = 0; i < 3; i++) expect(await run(get("k"))).toBe(pages.join(""));
+    const { run, get, spoil, isMended, readerOf, count } = await written();
+    spoil(readerOf("k"), 1);
+    expect(await run(get("k"))).toBe(pages.join(""));
     expect(count("read_bad_copy")).toBeGreaterThan(0);
     await isMended();
   });
 
   test("in a different page of every copy is pieced together", async () => {
-    const { run, get, spoil, isMended, members } = await written();
+    const { run, get, readAt, spoil, isMended, members } = await written();
     members.forEach(spoil);
-    for (let i = 0; i < 3; i++) expect(await run(get("k"))).toBe(pages.join(""));
+    expect(await run(get("k"))).toBe(pages.join(""));
+    for (const node of members) await run(readAt(node, "k", "verify"));
     await isMended();
   });
 

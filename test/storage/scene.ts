@@ -1,4 +1,5 @@
 import { ABSENT } from "../../src/chain/contract.ts";
+import { usualReader } from "../../src/chain/routing-view.ts";
 import { KiB } from "../../src/core/bytes.ts";
 import { checksum } from "../../src/core/checksum.ts";
 import { read, update } from "../../src/protocol/chunks.ts";
@@ -44,6 +45,7 @@ export async function scene(shape = {}, seed = 1) {
     get,
     run: (work, limitMs = 120_000) => world.run(work, limitMs),
     count: (event) => world.metrics.counts.get(event) ?? 0,
+    readerOf: (key) => cluster.node(usualReader(cluster.observer.routing.servingNodes(CHAIN), key).id),
     stateOf: (node) => chain().targets.find((target) => target.node === node.id).state,
     put: (key, data, offset = 0) => chains.update(CHAIN, [write(key, data, offset)]),
     agree: () => world.run(() => checkReplicasAgree(cluster), 10_000),
