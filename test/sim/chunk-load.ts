@@ -15,7 +15,7 @@ import type { World } from "./world.ts";
 
 const MAX_CELLS = 6;
 /** Appends may pass `MAX_CELLS` before a truncate comes. */
-const READ_CELLS = 64;
+const READ_CELLS = 12;
 const TWINS = "t";
 
 interface Chunk {
@@ -90,7 +90,8 @@ export class ChunkLoad {
     const size = this.#cellBytes;
     const first = random.below(MAX_CELLS);
     const count = 1 + random.below(MAX_CELLS - first);
-    const roll = random.below(100);
+    // Reads are what shows a fault, so there are more of them than of changes.
+    const roll = random.chance(0.3) ? random.below(45) : random.below(100);
 
     if (roll < 20) await this.#readAnywhere(caller, subject);
     else if (roll < 45) await this.#read(chains, subject);

@@ -12,6 +12,10 @@ interface Verdict {
   readonly run?: { operations: number; faults: number; digest: string; counts: [string, number][] };
 }
 
+/** A seed makes much short-lived garbage, and every core already has a worker. */
+const WORKER_FLAGS = ["--min-semi-space-size=32", "--max-semi-space-size=32", "--single-threaded-gc"];
+const WORKER_POOL_BYTES = 256 * 1024;
+
 function whole(text: string): number {
   if (!/^\d{1,15}$/.test(text)) throw new InvalidArgumentError("It must be a whole number.");
   return Number(text);
@@ -33,7 +37,7 @@ async function judgeMany(first: number, count: number, jobs: number, hear: (verd
   let wanted = true;
   const work = () =>
     new Promise<void>((resolve, reject) => {
-      const child = fork(fileURLToPath(import.meta.url), ["--worker"]);
+      const child = fork(fileURLToPath(import.meta.url), ["--worker"], { execArgv: WORKER_FLAGS });
       const feed = () => (wanted && next < first + count ? child.send(next++) : child.disconnect());
       child.on("message", (verdict: Verdict | "ready") => {
         if (verdict !== "ready") wanted = hear(verdict) && wanted;
@@ -60,6 +64,7 @@ async function main(): Promise<void> {
     total.seeds++;
     if (run === undefined) console.log(`seed ${seed} FAILED ${failure}`);
     else if (options.count === 1) console.log(`seed ${seed} passed, with history ${run.digest}`);
+    if (total.seeds % 1000 === 0) console.log(`${total.seeds} seeds so far`);
     total.failed += run === undefined ? 1 : 0;
     total.operations += run?.operations ?? 0;
     total.faults += run?.faults ?? 0;
@@ -81,6 +86,7 @@ async function main(): Promise<void> {
 }
 
 if (process.argv[2] === "--worker") {
+  Buffer.poolSize = WORKER_POOL_BYTES;
   process.on("message", async (seed: number) => process.send?.(await judge(seed)));
   process.send?.("ready");
 } else await main();

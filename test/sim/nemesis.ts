@@ -264,12 +264,23 @@ export class Nemesis {
         const resets = Array.from({ length: 4 }, (_, i) => this.#world.after(i * random.between(0, 4), reset));
         return () => resets.map((timer) => timer.cancel());
       },
+      late_packets: () => {
+        // What an abandoned connection still holds arrives after what its successor carried.
+        const held = [...network.streams].filter(({ owner }) => owner.name === random.pick(storage).id);
+        const end = this.#trouble(
+          storage,
+          () => held.map((stream) => stream.hold()),
+          () => held.map((stream) => stream.letGo()),
+        );
+        return end && this.#prolong(end);
+      },
       slow_network: () => {
         network.options.maxDelayMs = random.pick([5, 30]);
         return () => Object.assign(network.options, { maxDelayMs: 0.5 });
       },
       slow_disk: () => {
         const device = random.pick(random.pick(storage).devices);
+        if (device.latencyMs === HUNG_MS) return undefined;
         device.latencyMs = random.pick([5, 40]);
         return () => Object.assign(device, { latencyMs: 0.5 });
       },

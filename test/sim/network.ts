@@ -169,6 +169,7 @@ export class FakeStream implements Stream {
   /** `ended`: the peer is known to be gone, but what it sent before can still be received. */
   #state: "open" | "ended" | "closed" = "open";
   #saidGoodbye = false;
+  #held = false;
   #onTheWire: Packet[] = [];
   #arrived: Buffer[] = [];
   /** Sent from this end and not yet received at the other. */
@@ -203,6 +204,16 @@ export class FakeStream implements Stream {
     if (this.#state === "closed") return;
     this.vanish();
     this.#sayGoodbye();
+  }
+
+  /** Keeps what this end sends on the wire until `letGo`, while other connections pass. */
+  hold(): void {
+    this.#held = true;
+  }
+
+  letGo(): void {
+    this.#held = false;
+    this.#world.after(0, this.#deliver);
   }
 
   /** Resets the connection at both ends. */
@@ -283,7 +294,7 @@ export class FakeStream implements Stream {
   readonly #deliver = (): void => {
     const { peer } = this;
     const { network, now } = this.#world;
-    if (!network.passes(this.owner.machine, peer.owner.machine, this.#deliver)) return;
+    if (this.#held || !network.passes(this.owner.machine, peer.owner.machine, this.#deliver)) return;
     while (this.#onTheWire.length > 0 && this.#onTheWire[0].arrivesAt <= now) {
       const bytes = this.#onTheWire.shift()?.bytes;
       if (bytes === undefined) peer.#end();

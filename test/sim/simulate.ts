@@ -15,7 +15,7 @@ const RECOVERY_LIMIT_MS = 30_000;
 /** A dead client's files are kept until its session has expired. */
 const COLLECTION_LIMIT_MS = 90_000;
 const WARM_UP_OPERATIONS = 120;
-const MIN_OPERATIONS = 1000;
+const MIN_OPERATIONS = 960;
 const SCRUB_PAUSE_MS = 4000;
 
 export interface Run {

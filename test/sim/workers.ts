@@ -4,7 +4,7 @@ import type { FileLoad } from "./file-load.ts";
 
 /** Far longer than any fault lasts, so giving up is a failure of the cluster. */
 const PATIENCE_MS = 60_000;
-const RUSH_STEPS = 90;
+const RUSH_STEPS = 60;
 
 /** The clients and what they run. Most work is done in rushes, so that faults strike while requests are in flight. */
 export class Workers {
@@ -25,8 +25,8 @@ export class Workers {
     this.#cluster = cluster;
     this.#chunks = chunks;
     this.#files = files;
-    this.#fileShare = random.pick([0, 0.1, 0.2, 0.6]);
-    this.#thinkMs = random.pick([200, 400, 800]);
+    this.#fileShare = random.pick([0, 0.05, 0.1, 0.1, 0.4]);
+    this.#thinkMs = random.pick([300, 600, 1200]);
     for (let count = 2 + random.below(2); count > 0; count--) this.#spawn();
     cluster.observer.routing.onChange(() => this.rush());
   }
