@@ -113,6 +113,10 @@ export class FakeDevice {
     return used;
   }
 
+  get inUse(): boolean {
+    return this.#inFlight !== undefined;
+  }
+
   get availableBytes(): number {
     return Math.max(0, this.capacity - this.usedBytes - this.foreignBytes);
   }

@@ -83,7 +83,7 @@ export class Nemesis {
       node.bays.forEach((bay, i) => {
         if (bay.failure === undefined || bay.failure.code === "NoSpace" || node.devices[i].usedBytes === 0) return;
         if (!this.#doomed.has(node.devices[i])) throw new Error(`a sound disk failed: ${bay.failure.message}`);
-        if (node.devices[i].latencyMs === HUNG_MS) return;
+        if (node.devices[i].latencyMs === HUNG_MS || node.devices[i].inUse) return;
         node.devices[i].empty();
       });
     }

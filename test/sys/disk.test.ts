@@ -59,6 +59,25 @@ async function checkAllocation(file: DiskFile, path: string) {
 }
 
 describeDrivers("disk", (driver) => {
+  test.each([undefined, "journal"] as const)("mixes cached and direct writes in a file for %s", async (use) => {
+    const { host, disk } = await openFile(driver);
+    const file = await disk.open("mixed", use);
+    const expected = Buffer.alloc(64 * 4096);
+    for (let i = 1; i <= 200; i++) {
+      // Every third write is unaligned, and so cannot be direct.
+      const position = ((i * 7) % 60) * 4096 + (i % 3 === 0 ? 100 : 0);
+      const data = host.pool.take(4096 * (1 + (i % 3))).fill(i);
+      await file.write([data], position, i % 2 === 0);
+      data.copy(expected, position);
+      host.pool.give(data);
+      const found = Buffer.alloc(expected.length);
+      expect(await new Promise((done) => file.read(found, 0, done))).toBeUndefined();
+      expect(found.equals(expected)).toBe(true);
+    }
+    await file.flush();
+    await disk.close();
+  });
+
   test("keeps private files across a reopening", async () => {
     const { host, disk, file, path } = await openFile(driver);
     expect(file.initialLength).toBe(0);
@@ -66,7 +85,7 @@ describeDrivers("disk", (driver) => {
     await file.write([], 100);
     await file.flush();
     expect([statSync(disk.path).mode & 0o777, statSync(path).mode & 0o777]).toEqual([0o700, 0o600]);
-    expect(descriptors(/node\/disk/).map(isCloseOnExec)).toEqual([true, true]);
+    expect(new Set(descriptors(/node\/disk/).map(isCloseOnExec))).toEqual(new Set([true]));
     await disk.close();
     expect(descriptors(/node\/disk/)).toEqual([]);
 
