@@ -7,6 +7,7 @@ import { needsFuse, needsRoot, type Sandbox, sandbox, until } from "./harness.ts
 import { countAt } from "./sandbox.ts";
 
 const MiB = 2 ** 20;
+const NODES = ["storage-1", "storage-2", "storage-3"];
 const READ_BACK = "catena cat catena:/source | cmp - source";
 
 async function clusterWith(content: Buffer) {
@@ -17,8 +18,9 @@ async function clusterWith(content: Buffer) {
   return box;
 }
 
-async function expectWholeOnFirstNodeAlone(box: Sandbox) {
-  await box.kill([(await box.node("storage-2")).pid, (await box.node("storage-3")).pid]);
+async function expectWholeAloneOn(box: Sandbox, survivor: string) {
+  const others = await Promise.all(NODES.filter((id) => id !== survivor).map((id) => box.node(id)));
+  await box.kill(others.map(({ pid }) => pid));
   await box.sh(READ_BACK);
 }
 
@@ -75,15 +77,10 @@ test("an emptied disk is rebuilt, and status shows how far that has come", async
   });
   await box.sh(`${READ_BACK} && mount -o remount,size=1g ${dir}`);
   await box.healthy();
-  await expectWholeOnFirstNodeAlone(box);
+  await expectWholeAloneOn(box, "storage-1");
 });
 
-test("a flipped byte is answered from another replica, and mended", async (t) => {
-  needsFuse(t);
-  const content = randomBytes(4 * MiB);
-  const box = await clusterWith(content);
-  const { dir, metrics } = await box.node("storage-1");
-  const sought = content.subarray(MiB, MiB + 64);
+function flipByteOf(dir: string, sought: Buffer) {
   const places = fs
     .readdirSync(dir)
     .filter((name) => name.startsWith("blocks-"))
@@ -93,12 +90,23 @@ test("a flipped byte is answered from another replica, and mended", async (t) =>
   const fd = fs.openSync(places[0].path, "r+");
   fs.writeSync(fd, Uint8Array.of(sought[0] ^ 1), 0, 1, places[0].at);
   fs.closeSync(fd);
+}
+
+test("a flipped byte is answered from another replica, and mended", async (t) => {
+  needsFuse(t);
+  const content = randomBytes(4 * MiB);
+  const box = await clusterWith(content);
+  // Each replica has another page of one chunk damaged, since any of them may be the one that is read.
+  const nodes = await Promise.all(NODES.map((id) => box.node(id)));
+  for (const [page, { dir }] of nodes.entries()) flipByteOf(dir, content.subarray(MiB + 4096 * page).subarray(0, 64));
 
   await box.mount();
+  let mended = -1;
   await until("a read has met the damage, and it is mended", async () => {
-    // A client takes the replicas in turn.
-    await box.sh("dd if=mnt/source bs=4K skip=256 count=1 iflag=direct status=none | cmp -n 4K -i 0:1M - source");
-    return (await countAt(metrics, "chunk_mended")) > 0;
+    await box.sh("dd if=mnt/source bs=4K skip=256 count=3 iflag=direct status=none | cmp -n 12K -i 0:1M - source");
+    const counts = await Promise.all(nodes.map(({ metrics }) => countAt(metrics, "chunk_mended")));
+    mended = counts.findIndex((count) => count > 0);
+    return mended >= 0;
   });
-  await expectWholeOnFirstNodeAlone(box);
+  await expectWholeAloneOn(box, NODES[mended]);
 });
