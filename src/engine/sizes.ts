@@ -30,7 +30,7 @@ export const DEFAULT_SIZES: EngineSizes = {
   journalBytes: 12 * MiB,
   journalAlignBytes: 4 * KiB,
   smallBytes: 64 * KiB,
-  lazyMs: 10,
+  lazyMs: 100,
   dirtyChunks: 8192,
   cacheBytes: 32 * MiB,
   slabBytes: MiB,
