@@ -1,7 +1,7 @@
 /** What the client works out from a file's inode. */
 import type { ClusterLink } from "../chain/link.ts";
 import { Fault, must } from "../core/errors.ts";
-import { type FileLayout, MAX_FILE_CHUNKS, stripeChains } from "../placement/stripe.ts";
+import { type FileLayout, stripeChains } from "../placement/stripe.ts";
 import type { FileState, Inode } from "../protocol/meta.ts";
 
 export type FileInode = Inode & { readonly file: FileState };
@@ -24,11 +24,6 @@ export function catchUpInode(reply: FileInode, known: FileInode | undefined): Fi
     known.file.contentVersion - reply.file.contentVersion ||
     known.length - reply.length;
   return lead > 0 ? { ...reply, length: known.length, mtime: known.mtime, file: known.file } : reply;
-}
-
-export function checkLength(layout: FileLayout, length: number): void {
-  const most = Math.min(layout.chunkSize * MAX_FILE_CHUNKS, Number.MAX_SAFE_INTEGER);
-  if (length > most) throw new Fault("FileTooLarge", `a file with this chunk size holds at most ${most} bytes`);
 }
 
 /** The chain of each chunk of one file. */

@@ -1,11 +1,11 @@
 import type { Timer } from "../core/clock.ts";
 import { expectFault, Fault, isFault } from "../core/errors.ts";
 import { Backoff } from "../core/retry.ts";
-import { chunkKey, fenceKey } from "../placement/stripe.ts";
+import { checkLength, chunkKey, fenceKey } from "../placement/stripe.ts";
 import * as meta from "../protocol/meta.ts";
 import type { Batch } from "./batch.ts";
 import type { FileContext } from "./context.ts";
-import { catchUpInode, checkLength, expectFile, type FileInode, type Stripe } from "./file-state.ts";
+import { catchUpInode, expectFile, type FileInode, type Stripe } from "./file-state.ts";
 import { SharedRuns, Turns } from "./turns.ts";
 import { WriteBehind } from "./write-behind.ts";
 

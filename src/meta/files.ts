@@ -1,20 +1,12 @@
 /** Opening, syncing, truncating and closing files. */
 import type { ByteString } from "../core/bytes.ts";
 import { Fault } from "../core/errors.ts";
+import { checkLength } from "../placement/stripe.ts";
 import type * as Meta from "../protocol/meta.ts";
 import { type Inode, MAX_LIST_LENGTH, type RequestOf, type ResponseOf } from "../protocol/meta.ts";
 import { checkCount, checkSession, checkTime } from "./checks.ts";
 import { addInode, type Birth } from "./inodes.ts";
-import {
-  addHandle,
-  afterCut,
-  checkLength,
-  dropHandle,
-  fileOf,
-  saveOrRetire,
-  setLength,
-  withFile,
-} from "./lifecycle.ts";
+import { addHandle, afterCut, dropHandle, fileOf, saveOrRetire, setLength, withFile } from "./lifecycle.ts";
 import { exists, isDirectory, type Namespace, withInode } from "./namespace.ts";
 import { HandleRecord, handleKey, type InodeRecord } from "./records.ts";
 
@@ -81,7 +73,7 @@ export async function sync(space: Namespace, request: RequestOf<typeof Meta.sync
   const file = fileOf(record);
   let { length } = record.inode;
   for (const { generation, end } of written) {
-    checkLength(file, end);
+    checkLength(file.layout, end);
     if (generation >= record.trimmedAt) length = Math.max(length, end);
     else space.host.metrics.count("meta_length_outdated");
   }

@@ -1,7 +1,7 @@
 /** What happens to a file as handles come and go and its length is set: when its chains must be cut, and when it dies. */
 import { type ByteString, NO_BYTES } from "../core/bytes.ts";
-import { Fault, must } from "../core/errors.ts";
-import { MAX_FILE_CHUNKS } from "../placement/stripe.ts";
+import { must } from "../core/errors.ts";
+import { checkLength, MAX_FILE_CHUNKS } from "../placement/stripe.ts";
 import type { FileState, Inode } from "../protocol/meta.ts";
 import { type Namespace, withInode } from "./namespace.ts";
 import {
@@ -31,11 +31,6 @@ export function fileOf(record: InodeRecord): FileState {
 
 export function withFile(record: InodeRecord, changes: Partial<FileState>): InodeRecord {
   return withInode(record, { file: { ...fileOf(record), ...changes } });
-}
-
-export function checkLength({ layout }: FileState, length: number): void {
-  const limit = MAX_FILE_CHUNKS * layout.chunkSize;
-  if (length > limit) throw new Fault("FileTooLarge", `a file with this chunk size is limited to ${limit} bytes`);
 }
 
 export function addHandle(space: Namespace, record: InodeRecord, { session, handle, writes }: Handle): InodeRecord {
@@ -74,7 +69,7 @@ function shutOutWriters(space: Namespace, record: InodeRecord, trims: boolean): 
 
 /** `otherWriters` says that someone may have written, or be writing, past the length. The file has no cut yet. */
 export function setLength(space: Namespace, before: InodeRecord, length: number, otherWriters: boolean): InodeRecord {
-  checkLength(fileOf(before), length);
+  checkLength(fileOf(before).layout, length);
   const stamped = withInode(before, { length, mtime: space.now, ctime: space.now });
   const record = withFile(stamped, { contentVersion: fileOf(before).contentVersion + 1 });
   const known = !otherWriters && !before.ragged;

@@ -51,6 +51,11 @@ const FILE_FENCE = "G";
 /** A file has at most this many chunks, so that the key after its last one exists. */
 export const MAX_FILE_CHUNKS = 2 ** 32 - 1;
 
+export function checkLength(layout: FileLayout, length: number): void {
+  const most = Math.min(layout.chunkSize * MAX_FILE_CHUNKS, Number.MAX_SAFE_INTEGER);
+  if (length > most) throw new Fault("FileTooLarge", `a file with this chunk size holds at most ${most} bytes`);
+}
+
 export function chunkKey(inode: number, index: number): ByteString {
   return FILE_CHUNK + ordered64(inode) + ordered32(index);
 }
