@@ -48,6 +48,8 @@ export class Bay {
   #engine: ChunkEngine | undefined;
   #scrubber: Scrubber | undefined;
   #failure: Fault | undefined;
+  /** It was only full or slow, and has lost no write. */
+  #sound = false;
   /** How many checks each unflushed write has been seen in. */
   #waits = new Map<string, number>();
   #watch: Timer | undefined;
@@ -102,9 +104,8 @@ export class Bay {
     if (Math.max(0, ...this.#waits.values()) > PROGRESS_CHECKS) {
       this.#node.host.metrics.count("disk_hung");
       const seconds = this.#node.limits.hungDiskMs / 1000;
-      this.#fail(
-        new Fault("DiskFailed", `${this.#options.path} has not finished a write in ${seconds} s; check its device`),
-      );
+      const cause = `${this.#options.path} has not finished a write in ${seconds} s; check its device`;
+      this.#fail(new Fault("DiskFailed", cause), { sound: true });
     }
   }
 
@@ -161,7 +162,8 @@ export class Bay {
     await engine?.close().catch(expectFault);
   }
 
-  #fail(fault: Fault): void {
+  #fail(fault: Fault, { sound = fault.code === "NoSpace" } = {}): void {
+    this.#sound = sound && (this.#failure === undefined || this.#sound);
     if (this.#failure !== undefined) return;
     const { log, metrics } = this.#node.host;
     log.error({ disk: this.#options.path, cause: fault.message }, "a disk has failed, and its targets are offline");
@@ -171,13 +173,13 @@ export class Bay {
     this.#node.announce();
   }
 
-  /** A disk that was only full is tried again. A broken one must be blank: what it seems to hold may be in memory alone. */
+  /** A sound disk is tried again. A broken one must be blank: what it seems to hold may be in memory alone. */
   #awaitReplacement(): void {
     if (this.#closed) return;
     const { host, limits } = this.#node;
     const check = async (): Promise<void> => {
       const found = await this.#options.open();
-      const usable = this.#failure?.code === "NoSpace" || (await found.disk.list().then(isBlank, () => false));
+      const usable = this.#sound || (await found.disk.list().then(isBlank, () => false));
       if (!usable) return found.index.close().finally(() => found.disk.close());
       await this.#mount(found);
       // The manager may have begun to drop this disk's targets since it granted the lease.
