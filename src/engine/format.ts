@@ -113,7 +113,7 @@ async function format(
 
   await Promise.all(
     JOURNAL_FILES.map(async (name) => {
-      const journal = await disk.open(name);
+      const journal = await disk.open(name, "journal");
       await journal.allocate(0, journalBytes);
       await journal.flush();
     }),

@@ -5,9 +5,9 @@ import type { Metrics } from "../core/metrics.ts";
 import type { DiskFile } from "./disk.ts";
 import type { Done, Driver } from "./driver.ts";
 import type { BufferPool } from "./host.ts";
-import { describeErrno, ERRNO, readCached } from "./libc.ts";
+import { describeErrno, ERRNO, KERNEL_PAGE_BYTES, readCached } from "./libc.ts";
 import type { Loop } from "./loop.ts";
-import { addressOf, DIRECT_ALIGNMENT, Unwritten } from "./memory.ts";
+import { addressOf, Unwritten } from "./memory.ts";
 
 const FALLOC_FL_KEEP_SIZE = 1;
 const FALLOC_FL_PUNCH_HOLE = 2;
@@ -259,8 +259,9 @@ function checkOffset(offset: number): void {
   assert(Number.isSafeInteger(offset) && offset >= 0, "a file offset is a whole number");
 }
 
+/** Whole pages only: one that a direct write shares with a cached write makes the next flush fail. */
 function fitsDirect(parts: readonly Uint8Array[], position: number): boolean {
-  const fits = (amount: number): boolean => amount % DIRECT_ALIGNMENT === 0;
+  const fits = (amount: number): boolean => amount % KERNEL_PAGE_BYTES === 0;
   return fits(position) && parts.every((part) => fits(part.length) && fits(addressOf(part)));
 }
 

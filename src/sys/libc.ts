@@ -49,6 +49,9 @@ export function declare(prototype: string): Call {
   return library.func(prototype);
 }
 
+/** At least 4 KiB. */
+export const KERNEL_PAGE_BYTES = declare("int getpagesize()")();
+
 /** Turns -1 into the errno, negated. Nothing else may be called in between. */
 export function checked(result: number): number {
   return result < 0 ? -koffi.errno() : result;

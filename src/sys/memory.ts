@@ -6,8 +6,6 @@ const TWO_TO_32 = 2 ** 32;
 
 /** The most entries that the kernel takes in one vector. */
 export const IOV_MAX = 1024;
-/** Of the memory, position and length of a write that passes the page cache by. Enough for any common device. */
-export const DIRECT_ALIGNMENT = 4096;
 /** `struct iovec`, in 32-bit words. */
 const IOVEC = { base: 0, length: 2, words: 4 } as const;
 

@@ -1,15 +1,14 @@
 import { MiB } from "../core/bytes.ts";
 import { assert } from "../core/errors.ts";
 import type { BufferPool } from "./host.ts";
-import { declare } from "./libc.ts";
-import { addressOf, DIRECT_ALIGNMENT } from "./memory.ts";
+import { declare, KERNEL_PAGE_BYTES } from "./libc.ts";
+import { addressOf } from "./memory.ts";
 
 const MIN_CLASS_BITS = 8;
 const MAX_CLASS_BITS = 31;
 const MADV_DONTNEED = 4;
 
 const madvise = declare("int madvise(uintptr_t start, size_t length, int advice)");
-const PAGE_SIZE = declare("int getpagesize()")();
 
 export interface PoolOptions {
   /** The most that is kept for reuse. What is lent out does not count. */
@@ -89,7 +88,7 @@ export class SizeClassPool implements BufferPool {
   }
 
   private allocate(sizeClass: SizeClass, length: number): Buffer {
-    const slack = sizeClass.size < DIRECT_ALIGNMENT ? 0 : DIRECT_ALIGNMENT;
+    const slack = sizeClass.size < KERNEL_PAGE_BYTES ? 0 : KERNEL_PAGE_BYTES;
     const whole = Buffer.allocUnsafeSlow(sizeClass.size + slack);
     const offset = slack === 0 ? 0 : slack - (addressOf(whole) % slack);
     const view = Buffer.from(whole.buffer, offset, length);
@@ -117,7 +116,7 @@ export class SizeClassPool implements BufferPool {
 /** Returns the block's whole pages now: an idle process may not collect garbage for a long time. */
 function release({ view, sizeClass }: Block): void {
   const address = addressOf(view);
-  const start = Math.ceil(address / PAGE_SIZE) * PAGE_SIZE;
-  const end = Math.floor((address + sizeClass.size) / PAGE_SIZE) * PAGE_SIZE;
+  const start = Math.ceil(address / KERNEL_PAGE_BYTES) * KERNEL_PAGE_BYTES;
+  const end = Math.floor((address + sizeClass.size) / KERNEL_PAGE_BYTES) * KERNEL_PAGE_BYTES;
   if (end > start) madvise(start, end - start, MADV_DONTNEED);
 }

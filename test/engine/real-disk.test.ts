@@ -1,5 +1,16 @@
 import { randomBytes } from "node:crypto";
-import { cpSync, mkdtempSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import {
+  constants,
+  cpSync,
+  existsSync,
+  mkdtempSync,
+  readdirSync,
+  readFileSync,
+  readlinkSync,
+  realpathSync,
+  rmSync,
+  writeFileSync,
+} from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { afterEach, beforeEach, expect, test } from "vitest";
@@ -66,6 +77,20 @@ test("chunks of unaligned sizes survive checkpoints and a reopening", async () =
   expect(reopened.audit()).toEqual({ chunks: 6, blocks: 6, blocksInTransit: 0 });
   await reopened.close();
 }, 60_000);
+
+test("journals are synchronous from a disk's first opening on", async () => {
+  const flagsOfJournals = () =>
+    readdirSync("/proc/self/fd")
+      .filter((fd) => existsSync(`/proc/self/fd/${fd}`))
+      .filter((fd) => readlinkSync(`/proc/self/fd/${fd}`).startsWith(join(realpathSync(root), "journal-")))
+      .map((fd) => Number.parseInt(/flags:\s*(\d+)/.exec(readFileSync(`/proc/self/fdinfo/${fd}`, "utf8"))[1], 8));
+  for (const _ of ["formatted", "reopened"]) {
+    const engine = await open();
+    const synchronous = flagsOfJournals().map((flags) => (flags & constants.O_DSYNC) !== 0);
+    await engine.close();
+    expect(new Set(synchronous)).toEqual(new Set([true]));
+  }
+});
 
 test("the files of a running engine recover from their journal", async () => {
   const engine = await open(join(root, "live"), { lazyMs: 60_000 });
