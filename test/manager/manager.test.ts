@@ -1,4 +1,5 @@
 import { describe, expect, test } from "vitest";
+import { Presence } from "../../src/chain/presence.ts";
 import { TERM_MS } from "../../src/manager/election.ts";
 import { abandonChain, clusterSpace, currentRouting, heartbeat } from "../../src/protocol/manager.ts";
 import { CHAIN, scene, track } from "../storage/scene.ts";
@@ -53,6 +54,16 @@ describe("leases", () => {
     cluster.managerKv.faults.down = false;
     await cluster.until(() => node.isLeased(), 3000);
     expect(chain().version).toBe(1);
+  });
+
+  test("heartbeats do not queue behind a process's other calls to the manager", async () => {
+    const { run, world, client } = await scene();
+    await run(client.link.manager.call(currentRouting, undefined));
+    for (const stream of world.network.streams) if (stream.owner === client.process) stream.hold();
+    const other = track(client.link.manager.call(currentRouting, undefined));
+    const presence = new Presence(client.link, { id: "client", role: "mount", address: "", pid: 0, metrics: "" });
+    await world.advance(100);
+    expect([other.state, presence.leased]).toEqual(["pending", true]);
   });
 
   test("none is granted to a node while its eviction is being stored", async () => {
@@ -124,12 +135,13 @@ describe("votes", () => {
   });
 
   test("one broken link costs one of its ends, and only if it lasts", async () => {
-    const { run, world, cut, put, head, middle, chain } = await scene();
+    const { run, world, cut, put, head, middle, chain, count } = await scene();
     cut(head, [middle]);
     await world.advance(4000);
     world.network.heal();
     await world.advance(5000);
     expect(chain().version).toBe(1);
+    expect(count("manager_lease_withheld")).toBe(0);
     cut(head, [middle]);
     await run(put("k", "v"), 10_000);
     await world.advance(20_000);
@@ -303,4 +315,9 @@ test("space is counted after replication", async () => {
   await run(put("k", Buffer.alloc(64 * 1024, 1)));
   await world.advance(1000);
   expect((await space()).used - before.used).toBe(64 * 1024);
+});
+
+test("the first table has ten chains for each disk, unless the plan says otherwise", async () => {
+  const { cluster } = await scene({ disksPerNode: 2, chainsPerDisk: undefined });
+  expect(cluster.routing.tables.map(({ chains }) => chains.length)).toEqual([60]);
 });

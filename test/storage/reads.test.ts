@@ -104,6 +104,16 @@ describe("leases", () => {
     expect(await run(readAt(tail, "k"))).toBe("NotServing");
   });
 
+  test("a target that the chain has gone on without lists nothing", async () => {
+    const { run, put, listAt, cut, untilState, tail, manager } = await scene();
+    await run(put("k1", "v"));
+    expect(await run(listAt(tail, "k", "l"))).toMatchObject([{ key: "k1" }]);
+    cut(tail, [manager]);
+    await untilState(tail, "offline");
+    await run(put("k2", "v"));
+    await expect(run(listAt(tail, "k", "l"))).rejects.toMatchObject({ code: "StaleChain" });
+  });
+
   test("a paused target does not answer from the lease that it had", async () => {
     const { run, world, put, readAt, cut, tail, manager } = await scene();
     await run(put("k", "old"));
@@ -127,6 +137,25 @@ describe("leases", () => {
     cut(tail, cluster.nodes);
     await run(put("k", "new"));
     tail.process.resume();
+    expect(await run(slow)).toBe("NotServing");
+  });
+
+  test("a new lease does not cover a read that began under an older chain version", async () => {
+    const { run, world, put, readAt, cut, cluster, tail } = await scene();
+    await run(put("k", "old"));
+    cut(tail, cluster.nodes);
+    await run(put("k", "new"));
+    // The fetch ends only once the target holds a lease again.
+    const { store, node } = tail.replica(CHAIN);
+    const read = store.read.bind(store);
+    const fetches = [];
+    store.read = (key, offset, length, verify, done) =>
+      read(key, offset, length, verify, (bytes) => fetches.push(() => done(bytes)));
+    const slow = readAt(tail, "k");
+    await cluster.until(() => fetches.length > 0, 1000, 1);
+    world.network.heal();
+    await cluster.until(() => node.isLeased(), 5000, 1);
+    for (const end of fetches) end();
     expect(await run(slow)).toBe("NotServing");
   });
 

@@ -138,7 +138,7 @@ describe("a restarted target", () => {
   test.each([0, 1, 2])(
     "at place %i, whose disk was rolled back, serves nothing until it is resynced",
     async (place) => {
-      const { run, world, put, readAt, members, cluster, count, agree } = await scene();
+      const { run, world, put, answersUntil, members, cluster, count, agree } = await scene();
       const node = members[place];
       await run(put("k", "old"));
       await world.advance(100);
@@ -148,9 +148,7 @@ describe("a restarted target", () => {
       node.kill();
       restore();
       node.start();
-      const seen = new Set();
-      while (!seen.has("new")) seen.add(await run(readAt(node, "k").catch(() => "NotServing")));
-      expect([...seen]).toEqual(["NotServing", "new"]);
+      expect(await answersUntil(node, "k", "new")).toEqual(["NotServing", "new"]);
       expect(count("target_disqualified")).toBeGreaterThan(0);
       await cluster.healthy();
       await agree();
@@ -184,6 +182,25 @@ describe("resync", () => {
     tail.start();
     await cluster.healthy();
     expect(await run(readAt(tail, "k"))).toBe("good");
+    await agree();
+  });
+
+  test("fetches a chunk again if a bit flips on its way", async () => {
+    const { run, world, put, readAt, cluster, tail, agree } = await scene();
+    const payload = "payload".repeat(100);
+    tail.kill();
+    await run(put("k", payload));
+    await run(put("other", "v"));
+    world.network.options.splitChance = 0;
+    let copies = 0;
+    world.network.tamper = (bytes) => {
+      const at = bytes.indexOf("payload");
+      if (at >= 0 && copies++ === 0) bytes[at] ^= 1;
+    };
+    tail.start();
+    await cluster.healthy();
+    expect(copies).toBe(2);
+    expect(await run(readAt(tail, "k"))).toBe(payload);
     await agree();
   });
 
@@ -342,16 +359,28 @@ describe("resync", () => {
 
 describe("an emptied disk", () => {
   test("is rebuilt, however quickly its node comes back", async () => {
-    const { run, put, readAt, cluster, head, agree } = await scene();
+    const { run, put, answersUntil, cluster, head, agree } = await scene();
     await run(put("k", "v"));
     head.kill();
     head.devices[0].empty();
     head.start();
-    const seen = new Set();
-    while (!seen.has("v")) seen.add(await run(readAt(head, "k").catch(() => "NotServing")));
-    expect([...seen]).toEqual(["NotServing", "v"]);
+    expect(await answersUntil(head, "k", "v")).toEqual(["NotServing", "v"]);
     await cluster.healthy();
     await agree();
+  });
+
+  test("does not answer as the only serving target, which no sibling can contradict", async () => {
+    const { run, world, put, readAt, head, middle, tail, untilState, stateOf } = await scene();
+    await run(put("k", "v"));
+    for (const node of [middle, tail]) node.kill();
+    for (const node of [middle, tail]) await untilState(node, "offline");
+    head.kill();
+    head.devices[0].empty();
+    head.start();
+    await world.advance(500);
+    // The manager is still waiting out the lease of the process before.
+    expect(stateOf(head)).toBe("serving");
+    expect(await run(readAt(head, "k"))).toBe("NotServing");
   });
 
   test("never becomes the source, though it is the first one back", async () => {

@@ -2,7 +2,7 @@ import { ABSENT } from "../../src/chain/contract.ts";
 import { usualReader } from "../../src/chain/routing-view.ts";
 import { KiB } from "../../src/core/bytes.ts";
 import { checksum } from "../../src/core/checksum.ts";
-import { read, update } from "../../src/protocol/chunks.ts";
+import { listChunks, read, update } from "../../src/protocol/chunks.ts";
 import { RpcClient } from "../../src/rpc/client.ts";
 import { checkReplicasAgree } from "../sim/checks.ts";
 import { SimCluster } from "../sim/cluster.ts";
@@ -30,6 +30,14 @@ export async function scene(shape = {}, seed = 1) {
     return length === ABSENT ? undefined : into.toString("latin1", 0, length);
   };
 
+  /** One attempt at one node, whatever the routing says: the text, or why there is none. */
+  const readAt = async (node, key, mode = "normal") => {
+    const into = Buffer.alloc(256 * KiB);
+    const reads = [{ chain: CHAIN, key, offset: 0, length: into.length, mode }];
+    const [result] = await caller.call(node.address, read, reads, { timeoutMs: 30_000, receive: [into] });
+    return result.status === "found" ? into.toString("latin1", 0, result.length) : result.status;
+  };
+
   return {
     world,
     cluster,
@@ -43,6 +51,7 @@ export async function scene(shape = {}, seed = 1) {
     chain,
     write,
     get,
+    readAt,
     run: (work, limitMs = 120_000) => world.run(work, limitMs),
     count: (event) => world.metrics.counts.get(event) ?? 0,
     readerOf: (key) => cluster.node(usualReader(cluster.observer.routing.servingNodes(CHAIN), key).id),
@@ -50,12 +59,19 @@ export async function scene(shape = {}, seed = 1) {
     put: (key, data, offset = 0) => chains.update(CHAIN, [write(key, data, offset)]),
     agree: () => world.run(() => checkReplicasAgree(cluster), 10_000),
 
-    /** One attempt at one node, whatever the routing says: the text, or why there is none. */
-    async readAt(node, key, mode = "normal") {
-      const into = Buffer.alloc(256 * KiB);
-      const reads = [{ chain: CHAIN, key, offset: 0, length: into.length, mode }];
-      const [result] = await caller.call(node.address, read, reads, { timeoutMs: 30_000, receive: [into] });
-      return result.status === "found" ? into.toString("latin1", 0, result.length) : result.status;
+    /** The distinct answers to reads at one node, until one is `text` or 10 s pass. The world need not be running. */
+    async answersUntil(node, key, text) {
+      const seen = new Set();
+      for (const end = world.now + 10_000; world.now < end && !seen.has(text); ) {
+        const answer = readAt(node, key).catch(() => "NotServing");
+        seen.add(await world.run(answer, 120_000));
+      }
+      return [...seen];
+    },
+
+    /** One attempt at a listing, whatever the routing says. */
+    listAt(node, start, end) {
+      return caller.call(node.address, listChunks, { chain: CHAIN, start, end, limit: 100 }, { timeoutMs: 30_000 });
     },
 
     /** One attempt at a write, with a slot and sequence of the test's choosing. */

@@ -29,6 +29,18 @@ describe("versions", () => {
     expect(await run(get("k"))).toBeUndefined();
   });
 
+  test("a serving target that lacks the base of an update is resynced, and does not build on what it has", async () => {
+    const { run, world, put, readAt, cluster, tail, count, agree } = await scene();
+    await run(put("k", "one two"));
+    await world.advance(100);
+    await run(tail.replica(CHAIN).store.install("k", undefined));
+    await run(put("k", "TWO", 4));
+    await cluster.healthy();
+    expect(await run(readAt(tail, "k"))).toBe("one TWO");
+    expect(count("target_disqualified")).toBe(1);
+    await agree();
+  });
+
   test("a head that has been dropped cannot get a write through", async () => {
     const { run, world, cut, writeAt, readAt, untilState, put, head, middle, tail, manager } = await scene();
     cut(head, [manager]);
@@ -154,6 +166,19 @@ describe("a write in flight", () => {
     expect((await run(Promise.all(appends))).map(({ appendedAt }) => appendedAt)).toEqual([0, 1, 2, 3, 4, 5, 6, 7]);
     expect(await run(get("k"))).toBe("abcdefgh");
     expect(count("update_merged")).toBe(1);
+  });
+
+  test("holds back an update of another chunk that has a condition on it", async () => {
+    const { run, world, put, get, chains, write, tail } = await scene();
+    tail.process.pause();
+    const first = put("k", "v");
+    await world.advance(20);
+    const ifAbsent = track(chains.update(CHAIN, [write("other", "v")], [{ kind: "version", key: "k", version: "" }]));
+    await world.advance(20);
+    tail.process.resume();
+    await run(Promise.allSettled([first, ifAbsent.promise]));
+    expect(ifAbsent.state).toBe("ConditionFailed");
+    expect(await run(get("other"))).toBeUndefined();
   });
 
   test("is not acknowledged while one target serves alone", async () => {
