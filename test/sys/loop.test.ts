@@ -1,13 +1,26 @@
+import { execFileSync, spawnSync } from "node:child_process";
 import { readFileSync } from "node:fs";
 import { expect, test } from "vitest";
 import { sleep } from "../../src/core/clock.ts";
 import { Loop } from "../../src/sys/loop.ts";
+import { needs } from "../e2e/harness.ts";
 
 test("now is the time since boot", () => {
   const uptimeMs = () => 1000 * Number.parseFloat(readFileSync("/proc/uptime", "utf8"));
   const [before, now, after] = [uptimeMs(), new Loop().now(), uptimeMs()];
   expect(now).toBeGreaterThanOrEqual(before - 10);
   expect(now).toBeLessThanOrEqual(after + 20);
+});
+
+test("now counts the time that the machine slept", (t) => {
+  const sleptSeconds = 1_000_000;
+  // A time namespace moves the boot clock alone, as a suspend does.
+  const asIfSlept = ["--time", "--fork", `--boottime=${sleptSeconds}`];
+  needs(t, "time namespaces", spawnSync("unshare", [...asIfSlept, "true"]).status === 0);
+  const script = `import { Loop } from "${new URL("../../src/sys/loop.ts", import.meta.url)}"; console.log(String(new Loop().now()))`;
+  const node = [process.execPath, "--import", "tsx", "--input-type=module", "--eval", script];
+  const before = new Loop().now();
+  expect(Number(execFileSync("unshare", [...asIfSlept, ...node]))).toBeGreaterThan(before + 1000 * sleptSeconds);
 });
 
 test("timers are never early, and can be cancelled", async () => {
