@@ -40,7 +40,8 @@ export class History {
     const operations = this.#objects.get(object) ?? [];
     this.#objects.set(object, operations);
     const label = `${this.#world.now.toFixed(2)} ms: ${what}`;
-    const operation = { label, calledAt: ++this.#order, returnedAt: Infinity, step: effects.blind ?? unchanged };
+    const step = effects.blind ?? unchanged;
+    const operation = { label, calledAt: ++this.#order, returnedAt: Infinity, step, isRead: !effects.blind };
     if (effects.blind) operations.push(operation);
     const end = (step: Step, outcome: string): void => {
       Object.assign(operation, { step, returnedAt: ++this.#order, label: `${label} -> ${outcome}` });

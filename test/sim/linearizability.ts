@@ -10,6 +10,8 @@ export interface Operation {
   readonly calledAt: number;
   /** Infinite if the client never learned the outcome: it may take effect at any later time, or never. */
   returnedAt: number;
+  /** It changes no state, so nothing is lost by placing it as soon as it fits. */
+  readonly isRead?: boolean;
   /** The state after it, or undefined if it could not have returned what it did in this state. */
   step(state: State): State | undefined;
 }
@@ -19,7 +21,10 @@ const MAX_STEPS = 2_000_000;
 /** Returns a description of where the history stops making sense, or undefined if it is linearizable. */
 export function findViolation(initial: State, history: readonly Operation[]): string | undefined {
   const operations = history.toSorted((a, b) => a.calledAt - b.calledAt);
-  const visited = new Set<string>();
+  /** For each place reached: the operations without an outcome that were still unused, on each way there. */
+  const visited = new Map<string, number[][]>();
+  const isOptional = (i: number) => operations[i].returnedAt === Infinity;
+  let steps = 0;
   // `open` holds the operations before `next` that are not placed yet.
   const stack = [{ state: initial, next: 0, open: [] as number[] }];
   let furthest = stack[0];
@@ -40,13 +45,19 @@ export function findViolation(initial: State, history: readonly Operation[]): st
     if (placed >= mostPlaced) [furthest, mostPlaced] = [{ state, next, open }, placed];
 
     // The last pushed is tried first: the operation that must be placed soonest.
-    for (const i of open.toSorted((a, b) => operations[b].returnedAt - operations[a].returnedAt || b - a)) {
+    const read = open.find((i) => operations[i].isRead && operations[i].step(state) !== undefined);
+    const choices = read === undefined ? open : [read];
+    for (const i of choices.toSorted((a, b) => operations[b].returnedAt - operations[a].returnedAt || b - a)) {
       const after = operations[i].step(state);
       if (after === undefined) continue;
       const rest = open.filter((other) => other !== i);
-      const id = `${next} ${rest} ${after}`;
-      if (visited.has(id)) continue;
-      if (visited.add(id).size > MAX_STEPS) return "the search for an order gave up";
+      const id = `${next} ${rest.filter((other) => !isOptional(other))} ${after}`;
+      const unused = rest.filter(isOptional);
+      const ways = visited.get(id) ?? [];
+      // A way that left more of them unused can do all that this one can.
+      if (ways.some((way) => unused.every((other) => way.includes(other)))) continue;
+      visited.set(id, [...ways, unused]);
+      if (++steps > MAX_STEPS) return "the search for an order gave up";
       stack.push({ state: after, next, open: rest });
     }
   }
