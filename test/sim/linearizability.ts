@@ -45,7 +45,7 @@ export function findViolation(initial: State, history: readonly Operation[]): st
     if (placed >= mostPlaced) [furthest, mostPlaced] = [{ state, next, open }, placed];
 
     // The last pushed is tried first: the operation that must be placed soonest.
-    const read = open.find((i) => operations[i].isRead && operations[i].step(state) !== undefined);
+    const read = open.find((i) => operations[i].isRead && !isOptional(i) && operations[i].step(state) !== undefined);
     const choices = read === undefined ? open : [read];
     for (const i of choices.toSorted((a, b) => operations[b].returnedAt - operations[a].returnedAt || b - a)) {
       const after = operations[i].step(state);
