@@ -5,9 +5,21 @@ import { formatVersion } from "../../src/core/version.ts";
 import type { AuditedEngine } from "../../src/engine/contract.ts";
 import { END_OF_CHUNK_KEYS } from "../../src/protocol/chunks.ts";
 import type { Replica } from "../../src/storage/replica.ts";
-import type { SimCluster } from "./cluster.ts";
+import type { SimCluster, SimNode } from "./cluster.ts";
 
 const replicasOf = (cluster: SimCluster, chain: number) => cluster.members(chain).map((node) => node.replica(chain));
+
+/** Every target serves, by its own account too. The manager's may be a lease out of date. */
+export function isSettled(cluster: SimCluster): boolean {
+  const serves = (chain: number) => (node: SimNode) =>
+    node.replicas.some(({ post }) => post?.chain.id === chain && post.serving && post.isCurrent);
+  return (
+    cluster.storage.every(({ bays }) => bays.length > 0 && bays.every(({ failure }) => failure === undefined)) &&
+    cluster.routing.chains.every(
+      ({ id, targets }) => targets.every(({ state }) => state === "serving") && cluster.members(id).every(serves(id)),
+    )
+  );
+}
 
 export function isQuiet(cluster: SimCluster): boolean {
   return cluster.storage.every(({ replicas }) => replicas.every(({ log }) => log.entries.length === 0));

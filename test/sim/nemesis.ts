@@ -1,5 +1,6 @@
 /** Injects faults. They overlap freely, but never destroy more copies than the cluster promises to survive. */
 import { MiB } from "../../src/core/bytes.ts";
+import { isSettled } from "./checks.ts";
 import type { SimCluster, SimNode } from "./cluster.ts";
 import type { FakeDevice, Operation } from "./disk.ts";
 import { rotEveryCopy } from "./rot.ts";
@@ -89,11 +90,6 @@ export class Nemesis {
     }
   }
 
-  /** No failing disk is left for the cluster to stumble on. */
-  get isSpent(): boolean {
-    return this.#cluster.storage.every(({ bays }) => bays.every(({ failure }) => failure === undefined));
-  }
-
   #strike(name: string, fault: Fault): boolean {
     const { random, metrics } = this.#world;
     if (this.#hidden?.noticed()) this.#hidden = undefined;
@@ -164,15 +160,9 @@ export class Nemesis {
 
   /** Damages one disk, only while every other copy is whole and serving, and in no danger of being dropped. */
   #damage(harm: (node: SimNode, device: FakeDevice) => (() => boolean) | undefined): (() => void) | undefined {
-    const { storage, shape, routing } = this.#cluster;
+    const { storage, shape } = this.#cluster;
     const calm = this.#storageFaults === 0 && this.#world.now - this.#calmSince > 700 && this.#hidden === undefined;
-    const settled =
-      routing.chains.every(({ targets }) => targets.every(({ state }) => state === "serving")) &&
-      storage.every(({ bays, replicas }) => {
-        const current = replicas.every(({ post }) => post?.serving && post.isCurrent);
-        return bays.length > 0 && bays.every(({ failure }) => failure === undefined) && current;
-      });
-    if (shape.replicas < 2 || !calm || !settled) return undefined;
+    if (shape.replicas < 2 || !calm || !isSettled(this.#cluster)) return undefined;
     const node = this.#world.random.pick(storage);
     const device = this.#world.random.pick(node.devices);
     const noticed = harm(node, device);

@@ -1,7 +1,7 @@
 /** One seed: a cluster of its own shape, a workload, a storm of faults, and then the checks. */
 import assert from "node:assert/strict";
 import { KiB, MiB } from "../../src/core/bytes.ts";
-import { auditBlocks, checkReplicasAgree, chunksWithData } from "./checks.ts";
+import { auditBlocks, checkReplicasAgree, chunksWithData, isSettled } from "./checks.ts";
 import { ChunkLoad } from "./chunk-load.ts";
 import { type Shape, SimCluster } from "./cluster.ts";
 import { FileLoad } from "./file-load.ts";
@@ -92,7 +92,7 @@ export async function simulate(seed: number, log?: (line: string) => void): Prom
     nemesis.repair();
     const status = await cluster.status();
     if (status !== undefined) cluster.observer.routing.accept(status.routing);
-    return status?.healthy && cluster.storage.every(({ service }) => service !== undefined) && nemesis.isSpent;
+    return status?.healthy && isSettled(cluster);
   };
   await phase("waiting for every target to serve", () => Promise.all([work(MIN_OPERATIONS), until(recovered, 200)]));
   await phase("waiting for the last faults to end", () => nemesis.finished().then(() => until(recovered, 200)));
