@@ -15,7 +15,10 @@ export type Attach = Value<typeof Attach>;
 export const Attached = struct({ committed: byteString, last: byteString, room: u53 });
 export type Attached = Value<typeof Attached>;
 
-/** Makes the successor's log a prefix of the sender's. Nothing else passes on a link before this is answered. */
+/**
+ * Makes the successor's log a prefix of the sender's. Nothing else passes on a link before this is answered.
+ * If the successor has committed an update that the sender lacks, the answer shows that, and no link is made.
+ */
 export const attach = method({ id: 0x300, name: "attach", roles, request: Attach, response: Attached });
 
 /** Asks the predecessor to attach, as it cannot know that its successor has restarted. */
@@ -56,6 +59,8 @@ export const settle = method({ id: 0x303, name: "settle", roles, request: Settle
 
 export const Probed = struct({
   committed: byteString,
+  /** The targets before it have said that their logs are durable up to here. */
+  confirmed: byteString,
   /** It is the last writer, and has committed all that any earlier one may have. */
   authoritative: bool,
   /** On its own disk. */

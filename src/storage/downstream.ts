@@ -90,6 +90,9 @@ export class Downstream {
       if (this.#link !== link) return;
       // The successor now waits for all that it was offered, and some of that may have been dropped since.
       if (!log.has(last)) return this.#attach();
+      if (reply.committed > log.committed && !log.has(reply.committed)) {
+        return this.#replica.disqualify("its log lacks updates that its successor has committed");
+      }
       link.sent = reply.last;
       this.room = reply.room;
       log.commitThrough(reply.committed);

@@ -2,7 +2,7 @@ import { serving } from "../chain/routing-view.ts";
 import { expectFault, Fault } from "../core/errors.ts";
 import { decode, encode, oneOf, struct, u32, type Value } from "../core/layout.ts";
 import { Backoff } from "../core/retry.ts";
-import { makeVersion, type Version } from "../core/version.ts";
+import { makeVersion, NO_VERSION, type Version } from "../core/version.ts";
 import type { ChunkEngine, TargetStore } from "../engine/contract.ts";
 import type { LocalState, TargetReport } from "../protocol/manager.ts";
 import type { Probed } from "../protocol/replication.ts";
@@ -98,7 +98,13 @@ export class Replica {
   /** Answered before there is a post, because restarted targets ask each other in order to take up theirs. */
   probed(chainVersion: number): Probed {
     if (this.#stored?.version !== chainVersion) throw this.#notAt(chainVersion);
-    return { committed: this.log.committed, authoritative: this.#post?.authoritative ?? false, room: this.room };
+    const { upstream, authoritative = false } = this.#post ?? {};
+    return {
+      committed: this.log.committed,
+      confirmed: upstream?.confirmed ?? NO_VERSION,
+      authoritative,
+      room: this.room,
+    };
   }
 
   /** Leaves the old post at once, since a lease that came with this chain does not cover it. */
@@ -201,11 +207,15 @@ export class Replica {
   /** A disk that was rolled back, or that lied about a flush, has lost the end of its log without a trace. */
   async #verify(chain: Chain): Promise<void> {
     const backoff = new Backoff(this.node.host.clock);
+    const place = serving(chain).findIndex(({ node }) => node === this.node.id);
+    // What a later target was told is durable here, it may commit at any moment.
+    const isAhead = ({ committed, confirmed }: Probed, other: number): boolean =>
+      committed > this.log.last || (other >= place && confirmed > this.log.last);
     while (this.#stored === chain) {
       try {
         const others = await probeOthers(this.node, chain, serving(chain));
-        if (this.#stored === chain && others.some(({ committed }) => committed > this.log.last)) {
-          this.disqualify("its log lacks updates that another target has committed");
+        if (this.#stored === chain && others.some(isAhead)) {
+          this.disqualify("its log lacks updates that another target relies on");
         }
         return;
       } catch (error) {

@@ -75,7 +75,8 @@ export class Upstream {
     const common = offered.findLast((version) => log.has(version));
     if (this.#syncing && (common === undefined || !replica.followsLog)) replica.startResync(committed);
     else if (common === undefined) {
-      if (log.committed < committed) replica.disqualify("its log lacks updates that its predecessor has committed");
+      if (log.committed > committed) return { committed: log.committed, last: log.last };
+      replica.disqualify("its log lacks updates that its predecessor has committed");
       throw new Fault("NotServing", "its log has nothing in common with its predecessor's");
     } else {
       // What the predecessor lacks was never durable there, so nobody has committed it.

@@ -154,6 +154,50 @@ describe("a restarted target", () => {
       await agree();
     },
   );
+
+  /** The head loses an update that it has called durable, and that the tail's slow disk has yet to commit. */
+  async function rolledBackAfterItsNotice() {
+    const at = await scene();
+    await at.run(at.put("k", "old"));
+    await at.world.advance(100);
+    const restore = at.head.devices[0].snapshot();
+    const { latencyMs } = at.tail.devices[0];
+    at.tail.devices[0].latencyMs = 1000;
+    // One attempt only, since a retry would make the update again.
+    track(at.writeAt(at.head, "k", "new"));
+    await at.world.advance(20);
+    at.tail.devices[0].latencyMs = latencyMs;
+    expect(at.tail.replica(CHAIN).log.entries).toHaveLength(1);
+    at.head.kill();
+    restore();
+    return at;
+  }
+
+  test("whose disk lost an update that the others are about to commit serves nothing until it is resynced", async () => {
+    const { head, answersUntil, cluster, agree } = await rolledBackAfterItsNotice();
+    head.start();
+    expect(await answersUntil(head, "k", "new")).toEqual(["NotServing", "new"]);
+    await cluster.healthy();
+    await agree();
+  });
+
+  test("whose loss shows only once it attaches does not hold up its chain for good", async () => {
+    const { run, world, head, middle, tail, get, put, cluster, agree } = await rolledBackAfterItsNotice();
+    // As if the notice had still been on its way when the head asked.
+    for (const replica of [middle.replica(CHAIN), tail.replica(CHAIN)]) {
+      const probed = replica.probed.bind(replica);
+      const { committed } = replica.log;
+      replica.probed = (version) => ({ ...probed(version), committed, confirmed: committed });
+    }
+    await run(async () => {
+      while (middle.replica(CHAIN).log.entries.length > 0) await world.sleep(5);
+    });
+    head.start();
+    await run(put("other", "value"), 10_000);
+    expect(await run(get("k"))).toBe("new");
+    await cluster.healthy();
+    await agree();
+  });
 });
 
 describe("resync", () => {
