@@ -29,7 +29,7 @@ export class ClusterLink {
   readonly host: Host;
   readonly credentials: Credentials;
   readonly patienceMs: number;
-  /** Its calls to a node fail with `Unreachable` as soon as the routing has that node down. */
+  /** Its calls to a node fail with `Unreachable` as soon as a new routing has that node down. */
   readonly caller: Caller;
   readonly manager: ManagerClient;
   readonly routing = new RoutingView();

@@ -54,10 +54,13 @@ export class RoutingView {
     return () => this.#listeners.delete(listener);
   }
 
-  /** Tells of each node that the manager has given up on, so that calls to it need not wait out their deadlines. */
+  /**
+   * Tells of each node that the manager has given up on, so that calls to it need not wait out their deadlines.
+   * It tells again with every routing: a node can be down before it leaves its chains, and is dialled anew until then.
+   */
   onNodeDown(listener: (node: RoutedNode) => void): () => void {
     return this.onChange((_, before) => {
-      for (const node of before.nodes) if (node.state === "up" && this.node(node.id)?.state !== "up") listener(node);
+      for (const node of before.nodes) if (this.node(node.id)?.state !== "up") listener(node);
     });
   }
 }

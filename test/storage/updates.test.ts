@@ -157,6 +157,26 @@ describe("a write in flight", () => {
     }
   });
 
+  test.each([
+    ["is paused", (node) => node.process.pause()],
+    ["loses power", (node) => node.cutPower()],
+  ])("stalls under 3 s when its head %s, and is marked down before it leaves the chain", async (_, silence) => {
+    const { run, world, put, cut, cluster, stateOf, manager, head, middle, tail } = await scene();
+    await run(put("k", "old"));
+    silence(head);
+    const began = world.now;
+    const written = put("k", "new");
+    // The chain waits for a survivor's heartbeat, and meanwhile the client dials the head again.
+    await world.advance(1500);
+    cut(manager, [middle, tail]);
+    await cluster.until(() => cluster.observer.routing.node(head.id).state === "down", 1000, 1);
+    await world.advance(200);
+    expect(stateOf(head)).toBe("serving");
+    world.network.heal();
+    await run(written);
+    expect(world.now - began).toBeLessThan(3000);
+  });
+
   test("holds back later writes to its chunk, which then share one version", async () => {
     const { run, chains, get, count } = await scene();
     const letters = [..."abcdefgh"];
