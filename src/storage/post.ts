@@ -50,8 +50,8 @@ export class Post {
     if (successor !== undefined) this.downstream = new Downstream(replica, chain, successor);
     this.#replica = replica;
     this.#writers = targets;
-    this.#askLastWriter = new Rounds(() => probeOthers(node, chain, targets.slice(-1)));
-    this.#askAll = new Rounds(() => probeOthers(node, chain, targets));
+    this.#askLastWriter = new Rounds(() => this.#probe(targets.slice(-1)));
+    this.#askAll = new Rounds(() => this.#probe(targets));
   }
 
   /** This is the last writer, and nothing was ever committed that it has not. */
@@ -134,6 +134,12 @@ export class Post {
     this.head?.close();
     this.upstream?.close();
     this.downstream?.close();
+  }
+
+  /** A round that was queued when the chain changed must not wait for a target that has left it. */
+  async #probe(targets: readonly Target[]): Promise<Probed[]> {
+    this.#checkOpen();
+    return probeOthers(this.#replica.node, this.chain, targets);
   }
 
   #checkOpen(): void {

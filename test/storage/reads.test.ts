@@ -237,3 +237,17 @@ test.each(["kill", "cutPower"])("reads stall for under 3 s when a node meets a %
   for (let i = 0; i < 20; i++) expect(await run(get("k"))).toBe("v");
   expect(world.now - began).toBeLessThan(3000);
 });
+
+test("reads of a dirty chunk stall for under 3 s when the tail falls silent", async () => {
+  // The delay walks the reads' questions to the tail across the moment that it leaves the chain.
+  for (let delayMs = 0; delayMs < 1000; delayMs += 125) {
+    const { run, world, put, readAt, head, tail } = await scene();
+    await run(put("k", "old"));
+    tail.process.pause();
+    const began = world.now;
+    track(put("k", "new"));
+    await world.advance(1200 + delayMs);
+    await run(Promise.all([readAt(head, "k"), readAt(head, "k")]));
+    expect(world.now - began).toBeLessThan(3000);
+  }
+});
