@@ -56,9 +56,6 @@ export async function runService(job: ServiceJob, log: Log): Promise<Running> {
   const service = await STARTS[role](host, options, job);
   log.info({ id, address, metrics, driver: host.driver }, "started");
 
-  let stop = () => {};
-  const asked = new Promise<void>((resolve) => {
-    stop = resolve;
-  });
+  const { promise: asked, resolve: stop } = Promise.withResolvers<void>();
   return { ended: asked.then(() => service.close()), stop };
 }

@@ -1,14 +1,14 @@
 /** Starting a service or a mount as a process that outlives the command. */
 import { spawn } from "node:child_process";
 import { closeSync, openSync } from "node:fs";
-import { fileURLToPath } from "node:url";
+import { join } from "node:path";
 import { Fault } from "../core/errors.ts";
 import type { Job, Outcome } from "./job.ts";
 
 /** The folder for logs, in a cluster's directory. */
 export const LOGS_NAME = "logs";
 
-const DAEMON = fileURLToPath(new URL("./daemon.js", import.meta.url));
+const DAEMON = join(import.meta.dirname, "daemon.js");
 const START_TIMEOUT_MS = 120_000;
 
 /** Resolves once the job runs. If it cannot, rejects with its own one-line cause, after its process has gone. */

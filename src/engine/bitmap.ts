@@ -25,7 +25,7 @@ export class Bitmap {
   /** The first bit in [start, end) that has `value`, or -1. */
   find(value: boolean, start: number, end: number): number {
     const without = value ? 0 : 0xff;
-    for (let bit = start; bit < end; ) {
+    for (let bit = start; bit < end;) {
       if (this.#byteAt(bit) === without) bit += 8 - (bit % 8);
       else if (this.has(bit) === value) return bit;
       else bit++;

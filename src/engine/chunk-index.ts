@@ -135,7 +135,7 @@ export class ChunkIndex {
   /** How many changed ids sort before this one. */
   #rank(id: ByteString): number {
     let low = 0;
-    for (let high = this.#changedIds.length; low < high; ) {
+    for (let high = this.#changedIds.length; low < high;) {
       const middle = (low + high) >>> 1;
       if (must(this.#changedIds[middle]) < id) low = middle + 1;
       else high = middle;

@@ -90,6 +90,6 @@ function headerAt(file: Buffer, at: number, salt: number): Value<typeof Header> 
 
 function parseEntries(bytes: Buffer): Entry[] {
   const entries: Entry[] = [];
-  for (const from = new Reader(bytes); from.at < from.end; ) entries.push(Entry.read(from));
+  for (const from = new Reader(bytes); from.at < from.end;) entries.push(Entry.read(from));
   return entries;
 }

@@ -158,7 +158,7 @@ export class Ledger {
 }
 
 function* entriesUnder(store: IndexStore, prefix: ByteString): Generator<IndexEntry> {
-  for (let start = prefix; ; ) {
+  for (let start = prefix; ;) {
     const entries = store.range(start, prefixEnd(prefix), LOAD_PAGE);
     yield* entries;
     if (entries.length < LOAD_PAGE) return;

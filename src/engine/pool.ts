@@ -43,7 +43,7 @@ export class Pool {
 
     const slabs = Math.ceil(files.initialBytes(sizeClass) / this.#slabBytes);
     for (let slab = 0; slab < slabs; slab++) if (this.#find(true, slab) < 0) this.#extendRun(this.#leftovers, slab);
-    for (let place = busy.find(true, 0, busy.limit); place >= 0; ) {
+    for (let place = busy.find(true, 0, busy.limit); place >= 0;) {
       const slab = Math.floor(place / this.#slabBlocks);
       this.#backed.set(slab, true);
       if (this.#find(false, slab) >= 0) this.#markOpen(slab);

@@ -81,7 +81,7 @@ async function isWhole(context: Context, entry: Entry): Promise<boolean> {
 export async function openOwnedFiles({ files }: Context, ledger: Ledger): Promise<void> {
   for (const [sizeClass, owned] of ledger.owned.entries()) {
     const blocksPerFile = POOL_FILE_BYTES / classBytes(sizeClass);
-    for (let place = owned.find(true, 0, owned.limit); place >= 0; ) {
+    for (let place = owned.find(true, 0, owned.limit); place >= 0;) {
       await files.open(makeBlock(sizeClass, place));
       place = owned.find(true, blocksPerFile * (1 + Math.floor(place / blocksPerFile)), owned.limit);
     }

@@ -87,7 +87,7 @@ export class Abandonment {
     const unnamed = new Map(damage);
     const directories = [{ inode: ROOT_INODE, path: "" }];
     for (let directory = directories.pop(); directory !== undefined; directory = directories.pop()) {
-      for (let after = "", more = true; more; ) {
+      for (let after = "", more = true; more;) {
         const request = { inode: directory.inode, after, limit: MAX_LIST_LENGTH, attributes: false };
         const page = await this.#meta.call(readdir, request).catch(acceptStale);
         for (const { id, type, name } of page?.entries ?? []) {
@@ -135,7 +135,7 @@ export class Abandonment {
   }
 
   async *#shares(revoke: boolean): AsyncGenerator<FileShare> {
-    for (let from: ByteString | undefined = ""; from !== undefined; ) {
+    for (let from: ByteString | undefined = ""; from !== undefined;) {
       const request: { chain: number; from: ByteString; revoke: boolean } = { chain: this.#chain, from, revoke };
       const page = await this.#meta.call(surveyChain, request);
       yield* page.shares;

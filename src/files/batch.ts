@@ -33,8 +33,9 @@ export class Batch {
   /** The generation that it was last sent under. */
   generation = 0;
   timer: Timer | undefined;
+  readonly #settling = Promise.withResolvers<void>();
   /** Resolves once it is durable or lost. */
-  readonly settled: Promise<void>;
+  readonly settled = this.#settling.promise;
 
   readonly #pool: BufferPool;
   readonly #budget: Budget;
@@ -42,15 +43,11 @@ export class Batch {
   readonly #extents: Extent[] = [];
   #length = 0;
   #charged = 0;
-  #resolve!: () => void;
 
   constructor(span: Span, pool: BufferPool, budget: Budget) {
     this.span = span;
     this.#pool = pool;
     this.#budget = budget;
-    this.settled = new Promise((resolve) => {
-      this.#resolve = resolve;
-    });
     this.#charge(Math.floor(budget.limit / MAX_BATCHES));
   }
 
@@ -93,7 +90,7 @@ export class Batch {
     this.state = state;
     this.timer?.cancel();
     for (const { buffer } of this.#extents.splice(0)) this.#pool.give(buffer);
-    this.#resolve();
+    this.#settling.resolve();
     this.#budget.give(this.#charged);
   }
 

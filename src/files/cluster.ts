@@ -101,7 +101,7 @@ export class Cluster implements AsyncDisposable {
   async *readdir(path: Path): AsyncGenerator<Entry, void> {
     const { id } = await naming("list", [path], () => this.#paths.inode(pathBytes(path), true));
     const directory = pathBytes(path);
-    for (let after = "", more = true; more; ) {
+    for (let after = "", more = true; more;) {
       const page = await naming("list", [path], () => this.#client.readdir(id, after, MAX_LIST_LENGTH, true));
       for (const { name, inode } of page.entries) {
         after = name;

@@ -105,7 +105,7 @@ export class OpenFile {
   }
 
   async #readWindows(offset: number, into: Uint8Array): Promise<number> {
-    for (let done = 0; ; ) {
+    for (let done = 0; ;) {
       const length = await this.#readWindow(offset + done, into.subarray(done, done + WINDOW_BYTES));
       done += length;
       if (length < WINDOW_BYTES) return done;
@@ -135,7 +135,7 @@ export class OpenFile {
   #plan(offset: number, end: number, into: Uint8Array): ChunkRead[] {
     const { stripe } = this;
     const reads: ChunkRead[] = [];
-    for (let at = offset; at < end; ) {
+    for (let at = offset; at < end;) {
       const chunk = Math.floor(at / stripe.chunkSize);
       const inChunk = at - chunk * stripe.chunkSize;
       const length = Math.min(end - at, stripe.chunkSize - inChunk, PIECE_BYTES);

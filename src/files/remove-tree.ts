@@ -6,7 +6,7 @@ const PAGE_LENGTH = 128;
 
 /** Removes a directory and all in it. Follows no symlink, and accepts what others remove meanwhile. */
 export async function removeTree(client: FileClient, { parent, name }: Place, directory: number): Promise<void> {
-  for (let after = "", more = true; more; ) {
+  for (let after = "", more = true; more;) {
     const page = await client.readdir(directory, after, PAGE_LENGTH, false).catch(acceptGone);
     if (page === undefined) return;
     const files = page.entries.filter(({ type }) => type !== "directory");

@@ -36,7 +36,7 @@ export class WriteBehind {
   /** Copies `data`, waiting for the budget as needed. One call at a time. Once stopped, it drops what is left. */
   async add(offset: number, data: Uint8Array): Promise<void> {
     const { budget, link } = this.#context;
-    for (let done = 0; done < data.length; ) {
+    for (let done = 0; done < data.length;) {
       const at = offset + done;
       const span = this.#spanAt(at);
       const piece = data.subarray(done, span.end - offset);
@@ -57,7 +57,7 @@ export class WriteBehind {
   drainRange(start: number, end: number): Promise<unknown> | undefined {
     if (this.#queues.size === 0) return undefined;
     const batches: Batch[] = [];
-    for (let at = start; at < end; ) {
+    for (let at = start; at < end;) {
       const span = this.#spanAt(at);
       const queue = this.#queues.get(span.start);
       if (queue?.some((batch) => batch.overlaps(start, end))) batches.push(...queue);

@@ -29,8 +29,9 @@ export class Writer {
   mtime: meta.Time | undefined;
   /** `reach` allows for every truncate up to this generation. */
   reconciled: number;
+  readonly #going = Promise.withResolvers<void>();
   /** Resolves once it has ended. */
-  readonly gone: Promise<void>;
+  readonly gone = this.#going.promise;
   readonly pending: WriteBehind;
 
   readonly #context: FileContext;
@@ -48,7 +49,6 @@ export class Writer {
   #drainedForClose = false;
   #failure: Fault | undefined;
   #reportTimer: Timer | undefined;
-  #resolveGone!: () => void;
 
   constructor(context: FileContext, file: WrittenFile, handle: number, inode: FileInode) {
     this.#context = context;
@@ -56,9 +56,6 @@ export class Writer {
     this.#handle = handle;
     this.#inode = inode;
     this.reconciled = inode.file.generation;
-    this.gone = new Promise((resolve) => {
-      this.#resolveGone = resolve;
-    });
     this.pending = new WriteBehind(context, file.stripe.chunkSize, {
       deliver: (batch) => this.#deliver(batch),
       retire: (batch) => this.#retire(batch),
@@ -260,6 +257,6 @@ export class Writer {
   #end(): void {
     this.state = "ended";
     this.#reportTimer?.cancel();
-    this.#resolveGone();
+    this.#going.resolve();
   }
 }

@@ -31,8 +31,8 @@ export class Channel {
   readonly #headerView = new DataView(this.#header.buffer, this.#header.byteOffset, OUT_HEADER.SIZE);
   readonly #stalls: Stalls;
   readonly #notices = new Set<Promise<void>>();
+  readonly #ending = Promise.withResolvers<void>();
   #watch: { close(): void } | undefined;
-  #end: () => void = () => {};
 
   constructor(host: SystemHost, device: number) {
     this.#host = host;
@@ -40,9 +40,7 @@ export class Channel {
     this.#stalls = new Stalls(host.clock, ({ header }) => {
       if (this.fail(header, ERRNO.EINTR)) host.metrics.count("fuse_interrupted");
     });
-    this.ended = new Promise<void>((resolve) => {
-      this.#end = resolve;
-    }).then(async () => {
+    this.ended = this.#ending.promise.then(async () => {
       await Promise.all(this.#notices);
       libc.close(device);
     });
@@ -71,7 +69,7 @@ export class Channel {
     this.#watch?.close();
     this.#watch = undefined;
     this.#stalls.close();
-    this.#end();
+    this.#ending.resolve();
   }
 
   /** Whether a program still waits for the answer. */

@@ -146,7 +146,7 @@ export class OptimisticAttempt implements Attempt {
     this.#checkSpan(start, end);
     let found: Pair[] = [];
     // The transaction's own clears can thin out a page, so it may take several.
-    for (let from = start; from < end && found.length < limit; ) {
+    for (let from = start; from < end && found.length < limit;) {
       const pairs = firstPairs(this.#base.view, from, end, limit);
       const last = pairs[limit - 1];
       const to = last === undefined ? end : keyAfter(last.key);

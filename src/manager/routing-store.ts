@@ -56,7 +56,7 @@ export function writeRouting(transaction: Transaction, cluster: string, before: 
 
 async function readSection<T>(transaction: Transaction, { prefix, layout }: Section<T>): Promise<T[]> {
   const items: T[] = [];
-  for (let start = prefix; ; ) {
+  for (let start = prefix; ;) {
     const page = await transaction.range(start, prefixEnd(prefix), PAGE_LENGTH);
     for (const { value } of page) items.push(decode(layout, value));
     if (page.length < PAGE_LENGTH) return items;

@@ -36,7 +36,7 @@ export class Cuts {
 
   /** Resolves once the cut that the file has now, if any, is finished, or the cut that replaces it. */
   async finish(inode: number): Promise<void> {
-    for (let finished = false; !finished; ) {
+    for (let finished = false; !finished;) {
       const record = await this.#store.run((space) => space.read(InodeRecord, inodeKey(inode)));
       if (record?.cut === undefined) return;
       const name = `${inode}.${record.cut.generation}`;

@@ -28,7 +28,7 @@ export class Store {
 
   /** Walks a range, with a transaction for each page. No page is empty. */
   async *pages(start: ByteString, end: ByteString, pageLength: number): AsyncGenerator<Pair[]> {
-    for (let from = start; ; ) {
+    for (let from = start; ;) {
       const page = await this.run((space) => space.kv.range(from, end, pageLength));
       if (page.length > 0) yield page;
       if (page.length < pageLength) return;

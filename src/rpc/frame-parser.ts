@@ -228,7 +228,7 @@ export class FrameParser {
   #fill(length: number, from: number | undefined): void {
     this.#missing -= length;
     if (this.#targets === undefined) return;
-    for (let done = 0; done < length; ) {
+    for (let done = 0; done < length;) {
       const lacking = must(this.#lengths[this.#index]) - this.#filled;
       const step = Math.min(lacking, length - done);
       if (from !== undefined && step > 0) {

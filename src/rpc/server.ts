@@ -90,10 +90,7 @@ export class RpcServer {
   }
 
   #startSession(stream: Stream, peer: Identity): void {
-    let markClosed: () => void;
-    const closed = new Promise<void>((resolve) => {
-      markClosed = resolve;
-    });
+    const { promise: closed, resolve: markClosed } = Promise.withResolvers<void>();
     const session: Session = new Session(this.#host, {
       peer,
       routes: this.#routes,

@@ -82,7 +82,7 @@ export class Resync {
   async #scan(): Promise<void> {
     const { clock, metrics } = this.#replica.node.host;
     let backoff: Backoff | undefined;
-    for (let start = FIRST_KEY; start !== END_OF_CHUNK_KEYS && !this.#cancelled; ) {
+    for (let start = FIRST_KEY; start !== END_OF_CHUNK_KEYS && !this.#cancelled;) {
       try {
         start = await this.#syncPage(start);
         backoff = this.progress.obstacle = undefined;

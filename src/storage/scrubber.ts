@@ -43,7 +43,7 @@ export class Scrubber {
   }
 
   async #scrub(replica: Replica): Promise<void> {
-    for (let start = FIRST_USER_KEY; !this.#closed; ) {
+    for (let start = FIRST_USER_KEY; !this.#closed;) {
       const [chunk] = replica.store.list(start, END_OF_CHUNK_KEYS, 1);
       if (chunk === undefined) return;
       let offset = 0;

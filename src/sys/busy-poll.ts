@@ -24,6 +24,7 @@ export class BusyPoll {
   private score = 0;
   private lastEvent = 0;
   private pausedUntil = 0;
+  private hasWork = false;
 
   constructor(now: () => number) {
     this.now = now;
@@ -33,6 +34,7 @@ export class BusyPoll {
     const now = this.now();
     this.score = now - this.lastEvent < WINDOW_MS ? Math.min(this.score + 1, MAX_SCORE) : this.score >> 1;
     this.lastEvent = now;
+    this.hasWork = true;
     if (this.polling || this.score < START_SCORE || now < this.pausedUntil) return;
     this.polling = true;
     // While an immediate is pending, Node looks at its descriptors without sleeping.
@@ -40,6 +42,13 @@ export class BusyPoll {
   }
 
   private readonly poll = (): void => {
+    // What this turn's events have queued runs after this call, and must not wait for a yield.
+    if (this.hasWork) this.hasWork = false;
+    else this.idle();
+    if (this.polling) setImmediate(this.poll);
+  };
+
+  private idle(): void {
     const before = this.now();
     this.polling = before - this.lastEvent < WINDOW_MS && before >= this.pausedUntil;
     if (!this.polling) return;
@@ -48,6 +57,5 @@ export class BusyPoll {
     const after = this.now();
     const waitedMs = after - before;
     if (waitedMs > CONTENDED_YIELD_MS) this.pausedUntil = after + Math.min(PAUSE_PER_WAIT * waitedMs, MAX_PAUSE_MS);
-    setImmediate(this.poll);
-  };
+  }
 }

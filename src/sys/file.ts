@@ -190,7 +190,7 @@ export class SystemFile implements DiskFile {
     while (this.growing) await this.growing;
     const unwritten = new Unwritten(parts);
     if (!unwritten.isEmpty) this.length = Math.max(this.length, position + totalLength(parts));
-    for (let at = position; !unwritten.isEmpty; ) {
+    for (let at = position; !unwritten.isEmpty;) {
       const fd = direct && at === position ? (this.directFd ?? this.fd) : this.fd;
       const written = await new Promise<number>((done) => this.context.driver.writev(fd, unwritten.next(), at, done));
       // The device wants a coarser alignment.

@@ -68,6 +68,7 @@ export class Loop implements Clock {
   private readonly deferred = new ActionQueue();
   private readonly submissions = new ActionQueue();
   private scheduled = false;
+  private turnWillEnd = false;
   private rounds = 0;
   private readonly busyPoll: BusyPoll | undefined;
 
@@ -125,10 +126,14 @@ export class Loop implements Clock {
     this.schedule();
   }
 
-  /** Notes that Node's loop has just found a descriptor ready. */
+  /** Notes that a descriptor is ready. Its callback's promises and ticks then run after the last one of this turn. */
   onEvent(): void {
     this.rounds = 0;
     this.busyPoll?.onEvent();
+    // Node runs those queues only after a callback of its own, such as an immediate. Busy polling always has one due.
+    if (this.turnWillEnd || this.busyPoll?.polling) return;
+    this.turnWillEnd = true;
+    setImmediate(this.endTurn);
   }
 
   close(): void {
@@ -143,6 +148,10 @@ export class Loop implements Clock {
     if (this.rounds++ < MAX_ROUNDS_PER_TURN) void RESOLVED.then(this.startRound);
     else setImmediate(this.resume);
   }
+
+  private readonly endTurn = (): void => {
+    this.turnWillEnd = false;
+  };
 
   private readonly resume = (): void => {
     this.rounds = 0;

@@ -3,7 +3,7 @@
  * which is undocumented. As of the pinned version:
  * - its callback gets a status first, whatever its types say;
  * - an exception from the callback is lost, and silences every handle;
- * - promises wait until all ready descriptors have been handled, which suits batching;
+ * - promises and ticks do not run after the callback, so `Loop.onEvent` runs them once for all that is ready;
  * - a handle that is collected closes, and one that is used after `close` crashes the process.
  */
 import koffi from "koffi";

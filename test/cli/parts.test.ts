@@ -1,6 +1,6 @@
 import { closeSync, openSync, readdirSync, readFileSync, statSync } from "node:fs";
 import { InvalidArgumentError } from "commander";
-import fc from "fast-check";
+import * as fc from "fast-check";
 import { expect, test } from "vitest";
 import { MAX_LOG_SIZE, openLog } from "../../src/cli/log-file.ts";
 import { withRole } from "../../src/cli/plan.ts";
@@ -20,7 +20,7 @@ test("a disk is a path and perhaps a size", () => {
   }
 });
 
-test("any text is a usable disk or is refused", () => {
+test("any text is a usable disk or is refused", async () => {
   const text = fc.string({ unit: fc.constantFrom(..."/:.a019GKPiB-e \n"), maxLength: 12 });
   const holds = (flag: string) => {
     try {
@@ -30,7 +30,7 @@ test("any text is a usable disk or is refused", () => {
       return error instanceof InvalidArgumentError;
     }
   };
-  fc.assert(fc.property(text, holds), { seed: 1, numRuns: 5000 });
+  await fc.assert(fc.property(text, holds), { seed: 1, numRuns: 5000 });
 });
 
 test("nodes split the disks if there are too few", async () => {

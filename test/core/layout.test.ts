@@ -1,4 +1,4 @@
-import fc from "fast-check";
+import * as fc from "fast-check";
 import { expect, test } from "vitest";
 import { isFault } from "../../src/core/errors.ts";
 import {
@@ -72,8 +72,8 @@ test("the bytes are little-endian, in declared order, with no padding", () => {
   expect(encoded.toString("hex")).toBe("01" + "03020000" + "0400000001000000" + "0102000000c3a9" + "0100000001");
 });
 
-test("a value comes back as it was, and shares no memory with its bytes", () => {
-  check(records, (record) => {
+test("a value comes back as it was, and shares no memory with its bytes", async () => {
+  await check(records, (record) => {
     const padded = Buffer.concat([Buffer.of(9), encode(Record, record), Buffer.of(9)]);
     const decoded = decode(Record, padded, 1, padded.length - 1);
     padded.fill(0xff);
@@ -108,8 +108,8 @@ test("2^53, an unknown tag and an impossible count are refused", () => {
   for (const layout of [list(u8), text, bytes, byteString]) expect(refuses(layout, Buffer.alloc(9, 0xff))).toBe(true);
 });
 
-test("a record that is cut short or runs on is refused", () => {
-  check(records, fc.nat(), (record, cut) => {
+test("a record that is cut short or runs on is refused", async () => {
+  await check(records, fc.nat(), (record, cut) => {
     const encoded = encode(Record, record);
     return (
       refuses(Record, encoded.subarray(0, cut % encoded.length)) &&
@@ -118,14 +118,18 @@ test("a record that is cut short or runs on is refused", () => {
   });
 });
 
-test("damage gives a value or a Malformed fault, and no other error", () => {
+test("damage gives a value or a Malformed fault, and no other error", async () => {
   const verdicts = new Set();
-  check(records, fc.array(fc.tuple(fc.nat(), fc.nat(255)), { minLength: 20, maxLength: 20 }), (record, changes) => {
-    const encoded = encode(Record, { ...record, blob: Buffer.of(1) });
-    for (const [at, value] of changes) {
-      encoded[at % encoded.length] = value;
-      verdicts.add(refuses(Record, encoded));
-    }
-  });
+  await check(
+    records,
+    fc.array(fc.tuple(fc.nat(), fc.nat(255)), { minLength: 20, maxLength: 20 }),
+    (record, changes) => {
+      const encoded = encode(Record, { ...record, blob: Buffer.of(1) });
+      for (const [at, value] of changes) {
+        encoded[at % encoded.length] = value;
+        verdicts.add(refuses(Record, encoded));
+      }
+    },
+  );
   expect(verdicts).toEqual(new Set([true, false]));
 });

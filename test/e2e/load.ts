@@ -1,9 +1,7 @@
-import { createRequire } from "node:module";
-import { fileURLToPath } from "node:url";
+import { join } from "node:path";
 import { type Running, type Sandbox, until } from "./sandbox.ts";
 
-const PROGRAM = fileURLToPath(new URL("load-program.ts", import.meta.url));
-const TSX = createRequire(import.meta.url).resolve("tsx");
+const PROGRAM = join(import.meta.dirname, "load-program.ts");
 const LANES = ["publish", "overwrite"];
 /** The first may have been all but over. */
 const PROOF_ROUNDS = 3;
@@ -18,7 +16,7 @@ export class Load {
 
   static async start(box: Sandbox, timeoutMs: number) {
     const mounts = await Promise.all([box.mount("a"), box.mount("b")]);
-    const load = new Load(box.start(process.execPath, ["--import", TSX, PROGRAM, ...mounts], { timeoutMs }));
+    const load = new Load(box.start(process.execPath, [PROGRAM, ...mounts], { timeoutMs }));
     await load.progress();
     return load;
   }

@@ -1,7 +1,7 @@
 import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
-import fc from "fast-check";
+import * as fc from "fast-check";
 import { afterEach, beforeEach, expect, test, vi } from "vitest";
 import { isFault } from "../../src/core/errors.ts";
 import { formatClusterFile, parseClusterFile, readClusterFile } from "../../src/files/cluster-file.ts";
@@ -77,7 +77,7 @@ test("says how to get a cluster when there is none", async () => {
   await expect(readClusterFile("/dev/zero")).rejects.toThrow(/is not a cluster file/);
 });
 
-test("a damaged file parses or gives a one-line fault, and never crashes", () => {
+test("a damaged file parses or gives a one-line fault, and never crashes", async () => {
   const damage = fc.tuple(fc.nat(TEXT.length), fc.nat(8), fc.string({ unit: "binary-ascii", maxLength: 6 }));
   const survives = ([at, cut, inserted]) => {
     try {
@@ -86,5 +86,5 @@ test("a damaged file parses or gives a one-line fault, and never crashes", () =>
       return isFault(error) && !error.message.includes("\n");
     }
   };
-  fc.assert(fc.property(damage, survives), { seed: 1, numRuns: 3000 });
+  await fc.assert(fc.property(damage, survives), { seed: 1, numRuns: 3000 });
 });

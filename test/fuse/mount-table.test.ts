@@ -1,13 +1,13 @@
-import fc from "fast-check";
+import * as fc from "fast-check";
 import { expect, test } from "vitest";
 import { parseMountTable, readMountTable } from "../../src/fuse/mount-table.ts";
 
 const escaped = (text) => text.replace(/[ \t\n\\]/g, (c) => `\\${c.charCodeAt(0).toString(8).padStart(3, "0")}`);
 const awkward = fc.string({ unit: fc.constantFrom(..." \t\n\\-040é#/a") });
 
-test("any path and source survive the kernel's escapes, after any optional fields", () => {
+test("any path and source survive the kernel's escapes, after any optional fields", async () => {
   const optional = fc.subarray(["shared:7", "master:1", "propagate_from:2", "unbindable"]);
-  fc.assert(
+  await fc.assert(
     fc.property(awkward, awkward, optional, (name, source, fields) => {
       const path = `/${name}`;
       const line = ["36 35 0:52 /", escaped(path), "rw,nosuid", ...fields, "- fuse.catena", escaped(source), "rw"];

@@ -1,4 +1,4 @@
-import fc from "fast-check";
+import * as fc from "fast-check";
 import { expect, test } from "vitest";
 import { Nodes } from "../../src/fuse/nodes.ts";
 
@@ -25,11 +25,11 @@ test("nothing vouches for a node whose directory was replaced", () => {
   expect(nodes.stepsTo(3, 0)).toBeUndefined();
 });
 
-test("names and links agree after any history, and forgetting every lookup leaves only the root", () => {
+test("names and links agree after any history, and forgetting every lookup leaves only the root", async () => {
   const id = fc.integer({ min: 1, max: 6 });
   const name = fc.constantFrom("a", "b", "c");
   const action = fc.tuple(fc.constantFrom("found", "found", "forget", "unlink", "rename"), id, name, id, name, id);
-  fc.assert(
+  await fc.assert(
     fc.property(fc.array(action, { size: "medium" }), (actions) => {
       const nodes = new Nodes();
       const lookups = new Map();

@@ -1,4 +1,4 @@
-import fc from "fast-check";
+import * as fc from "fast-check";
 import { expect, test } from "vitest";
 import { BATCH_FORGET_IN, FATTR, IN_HEADER, OPCODE, SETATTR_IN, WRITE_IN } from "../../src/fuse/abi.ts";
 import { Inbox } from "../../src/fuse/request.ts";
@@ -16,11 +16,11 @@ function decode(bytes, leftover = 0) {
   return new Inbox(Buffer.concat([bytes, Buffer.alloc(256, leftover)])).decode(bytes.length);
 }
 
-test("any body decodes without an exception, and never depends on bytes past its end", () => {
+test("any body decodes without an exception, and never depends on bytes past its end", async () => {
   const opcode = fc.oneof(fc.constantFrom(...Object.values(OPCODE)), fc.nat(60));
   const mostlyZeros = fc.array(fc.oneof({ arbitrary: fc.constant(0), weight: 4 }, fc.nat(255)), { size: "medium" });
   const seen = new Set();
-  fc.assert(
+  await fc.assert(
     fc.property(opcode, fc.oneof(mostlyZeros, fc.uint8Array({ size: "medium" })), (code, body) => {
       const bytes = message(code, Buffer.from(body));
       const request = decode(bytes, 0);

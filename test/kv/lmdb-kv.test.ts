@@ -26,7 +26,7 @@ async function openStore(dir = newDir()) {
   return kv;
 }
 
-const worker = (...args) => ["--import", "tsx", join(import.meta.dirname, "worker.ts"), ...args.map(String)];
+const worker = (...args) => [join(import.meta.dirname, "worker.ts"), ...args.map(String)];
 const transfers = (kv) => run(kv, async (t) => readCounter(await t.get("transfers")));
 
 kvContract(() => openStore());

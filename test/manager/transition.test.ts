@@ -1,4 +1,4 @@
-import fc from "fast-check";
+import * as fc from "fast-check";
 import { expect, test } from "vitest";
 import { nextChain } from "../../src/manager/transition.ts";
 import { TARGET_STATES } from "../../src/protocol/routing.ts";
@@ -37,7 +37,7 @@ test("a target that joins with a new disk is recorded with it, and inherits noth
   expect(joined.targets[1]).toMatchObject({ state: "syncing", incarnation: "blank", heir: false });
 });
 
-test("any history of sightings keeps the chain's invariants, and good news heals it", () => {
+test("any history of sightings keeps the chain's invariants, and good news heals it", async () => {
   const sighting = fc.constantFrom(gone(), gone(20), well, online, unheard, heard("online", { cutOff: true }));
   const history = fc.array(fc.array(sighting, { minLength: 5, maxLength: 5 }), { maxLength: 12 });
   const property = fc.property(fc.integer({ min: 1, max: 5 }), history, (size, rounds) => {
@@ -64,5 +64,5 @@ test("any history of sightings keeps the chain's invariants, and good news heals
     for (let i = 0; i < 2 * size; i++) chain = step(chain, Array(5).fill(well));
     expect(show(chain).match(/serving(,|$)/g)).toHaveLength(size);
   });
-  fc.assert(property, { seed: 1, numRuns: 500 });
+  await fc.assert(property, { seed: 1, numRuns: 500 });
 });

@@ -13,7 +13,7 @@ test("names are bytes, listed in order and in pages", () =>
     for (const name of names.toReversed()) await client.call("mknod", { name, type: "fifo" });
     await client.call("mknod", { name: "inner", type: "fifo", parent: await client.mkdir("c") });
     const listed = [];
-    for (let more = true; more; ) {
+    for (let more = true; more;) {
       const after = listed.at(-1)?.name ?? "";
       const page = await client.call("readdir", { inode: ROOT_INODE, after, limit: 2, attributes: true });
       expect(page.entries).toHaveLength(2);

@@ -173,7 +173,7 @@ class Writer {
     const { id, file } = this.inode;
     const { generation } = file;
     const chains = stripeChains(file.layout, TABLE);
-    for (let done = 0; done < text.length; ) {
+    for (let done = 0; done < text.length;) {
       const [index, at] = [Math.floor((offset + done) / CHUNK), (offset + done) % CHUNK];
       const data = Buffer.from(text.slice(done, done + CHUNK - at));
       const change = { kind: "write", key: chunkKey(id, index), offset: at, data };

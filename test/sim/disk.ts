@@ -51,7 +51,7 @@ class FakeFile {
   durableLength = 0;
 
   read(into: Uint8Array, position: number): void {
-    for (let at = 0; at < into.length; ) {
+    for (let at = 0; at < into.length;) {
       const image = this.cached.get(Math.floor((position + at) / PAGE)) ?? ZEROS;
       at += image.copy(into, at, (position + at) % PAGE);
     }
@@ -63,7 +63,7 @@ class FakeFile {
   }
 
   write(data: Buffer, position: number): void {
-    for (let at = 0; at < data.length; ) {
+    for (let at = 0; at < data.length;) {
       const page = Math.floor((position + at) / PAGE);
       const image = Buffer.from(this.cached.get(page) ?? ZEROS);
       at += data.copy(image, (position + at) % PAGE, at);
@@ -381,7 +381,7 @@ export class FakeDevice {
 
   #rank(key: string): number {
     let low = 0;
-    for (let high = this.#keys.length; low < high; ) {
+    for (let high = this.#keys.length; low < high;) {
       const middle = (low + high) >>> 1;
       if (this.#keys[middle] < key) low = middle + 1;
       else high = middle;

@@ -311,7 +311,7 @@ export class FakeStream implements Stream {
     const length = this.#cut(Math.min(totalLength(this.#arrived), totalLength(receiving.into)));
     let left = length;
     for (const part of receiving.into) {
-      for (let at = 0; at < part.length && left > 0; ) {
+      for (let at = 0; at < part.length && left > 0;) {
         const first = this.#arrived[0];
         const copied = first.copy(part, at, 0, Math.min(left, first.length));
         if (copied === first.length) this.#arrived.shift();

@@ -1,6 +1,6 @@
 import { readdirSync, readFileSync } from "node:fs";
 import { join } from "node:path";
-import fc from "fast-check";
+import * as fc from "fast-check";
 import { expect, test } from "vitest";
 import { findViolation } from "./linearizability.ts";
 import { BEYOND_A_SEED, RARE_PATHS } from "./rare-paths.ts";
@@ -56,7 +56,7 @@ function someOrderFits(state, unplaced) {
   });
 }
 
-test("the checker's shortcuts never change the verdict of trying every order", () => {
+test("the checker's shortcuts never change the verdict of trying every order", async () => {
   const operation = fc.tuple(
     fc.constantFrom(read, write, append),
     fc.constantFrom("a", "b", "ab", "ba"),
@@ -64,7 +64,7 @@ test("the checker's shortcuts never change the verdict of trying every order", (
     fc.constantFrom(0, 1, 3, 8, Infinity),
   );
   const verdicts = new Set();
-  fc.assert(
+  await fc.assert(
     fc.property(fc.array(operation, { minLength: 3, maxLength: 7 }), (drawn) => {
       const history = drawn.map(([kind, value, at, length]) => kind(value, at, at + length + 0.5));
       const fits = someOrderFits("a", history);

@@ -62,7 +62,7 @@ export async function scene(shape = {}, seed = 1) {
     /** The distinct answers to reads at one node, until one is `text` or 10 s pass. The world need not be running. */
     async answersUntil(node, key, text) {
       const seen = new Set();
-      for (const end = world.now + 10_000; world.now < end && !seen.has(text); ) {
+      for (const end = world.now + 10_000; world.now < end && !seen.has(text);) {
         const answer = readAt(node, key).catch(() => "NotServing");
         seen.add(await world.run(answer, 120_000));
       }

@@ -48,10 +48,12 @@ test("it pauses after losing the core to other work", async () => {
   pass(0, 3);
   await turn();
   await turn();
+  await turn();
   events(100, 0.05);
   expect(busy.polling).toBe(false);
   events(2000, 0.05);
   expect(busy.polling).toBe(true);
   pass(1);
+  await turn();
   await turn();
 });

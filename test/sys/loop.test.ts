@@ -18,7 +18,7 @@ test("now counts the time that the machine slept", (t) => {
   const asIfSlept = ["--time", "--fork", `--boottime=${sleptSeconds}`];
   needs(t, "time namespaces", spawnSync("unshare", [...asIfSlept, "true"]).status === 0);
   const script = `import { Loop } from "${new URL("../../src/sys/loop.ts", import.meta.url)}"; console.log(String(new Loop().now()))`;
-  const node = [process.execPath, "--import", "tsx", "--input-type=module", "--eval", script];
+  const node = [process.execPath, "--input-type=module", "--eval", script];
   const before = new Loop().now();
   expect(Number(execFileSync("unshare", [...asIfSlept, ...node]))).toBeGreaterThan(before + 1000 * sleptSeconds);
 });

@@ -1,7 +1,7 @@
 import { once } from "node:events";
 import { connect } from "node:net";
 import { networkInterfaces } from "node:os";
-import fc from "fast-check";
+import * as fc from "fast-check";
 import { expect, test } from "vitest";
 import { MiB } from "../../src/core/bytes.ts";
 import { sleep } from "../../src/core/clock.ts";
@@ -39,7 +39,7 @@ describeDrivers("network", (driver) => {
     const parts = Array.from({ length: 5000 }, (_, i) => Uint8Array.from(bytes.subarray(3 * i, 3 * i + 3)));
     expect(await send(client, [...empty, ...parts, ...empty])).toBe(true);
     const cells = Array.from(bytes, () => new Uint8Array(1));
-    for (let at = 0; at < cells.length; ) at += await receive(server, [...empty, ...cells.slice(at)]);
+    for (let at = 0; at < cells.length;) at += await receive(server, [...empty, ...cells.slice(at)]);
     expect(Buffer.concat(cells).equals(bytes)).toBe(true);
   });
 
@@ -184,7 +184,7 @@ test.for(["", "host", ":80", "host:", "host:65536", "::1:80", "[host]:80", "a b:
   (address) => expect(() => parseAddress(address)).toThrow(/write HOST:PORT/),
 );
 
-test("any text is refused as an address, or survives being written again", () => {
+test("any text is refused as an address, or survives being written again", async () => {
   const piece = fc.constantFrom("[", "]", ":", "::1", "%lo", "a", "1.2.3.4", ":80", "0", " ", "\0");
   const property = fc.property(fc.array(piece, { maxLength: 5 }), (pieces) => {
     let parsed: ReturnType<typeof parseAddress>;
@@ -196,5 +196,5 @@ test("any text is refused as an address, or survives being written again", () =>
     expect(parseAddress(formatAddress(parsed.host, parsed.port))).toEqual(parsed);
     return true;
   });
-  fc.assert(property, { seed: 1, numRuns: 5000 });
+  await fc.assert(property, { seed: 1, numRuns: 5000 });
 });

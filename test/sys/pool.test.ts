@@ -1,9 +1,9 @@
-import fc from "fast-check";
+import * as fc from "fast-check";
 import { expect, test } from "vitest";
 import { KiB, MiB } from "../../src/core/bytes.ts";
 import { SizeClassPool } from "../../src/sys/pool.ts";
 
-test("lent buffers have the length asked for and never overlap, and what is kept stays in bounds", () => {
+test("lent buffers have the length asked for and never overlap, and what is kept stays in bounds", async () => {
   const step = fc.oneof(fc.nat(70 * KiB), fc.constantFrom(0, 256, 257, 64 * KiB), fc.constant("give"));
   const property = fc.property(fc.array(step, { maxLength: 60, size: "max" }), (steps) => {
     const pool = new SizeClassPool({ maxRetained: 128 * KiB });
@@ -24,7 +24,7 @@ test("lent buffers have the length asked for and never overlap, and what is kept
     while (lent.length > 0) giveOldest();
     pool.close();
   });
-  fc.assert(property, { seed: 1 });
+  await fc.assert(property, { seed: 1 });
 });
 
 test("the same length gets the same Buffer, and a near one the same memory", () => {

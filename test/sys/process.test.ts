@@ -79,6 +79,19 @@ test("a bug in a callback crashes the process", async () => {
   expect(await ended).toMatchObject({ code: 1, stderr: expect.stringContaining("a planted bug") });
 });
 
+test("what a ready descriptor queues runs with no other event to prompt it", async () => {
+  const { output } = startScript(
+    "",
+    `const [near, far] = libc.socketpair();
+    libc.writev(near, [Buffer.of(1)]);
+    host.watch(far, () => {
+      libc.read(far, Buffer.alloc(1));
+      host.clock.defer(() => console.log("ran"));
+    });`,
+  );
+  await expect.poll(() => output.stdout, { timeout: 5000 }).toBe("ran\n");
+});
+
 test("a listener out of descriptors serves its backlog once some are free", async () => {
   const { output } = startScript(
     "",

@@ -85,7 +85,7 @@ export function startScript(driver: string, body: string, { prelude = "", ulimit
   const source = (name: string) => JSON.stringify(new URL(`../../src/sys/${name}`, import.meta.url).href);
   const script = `import { createHost } from ${source("system.ts")}; import * as libc from ${source("libc.ts")};
     ${prelude}; const host = createHost(); ${body}`;
-  const node = [process.execPath, "--import", "tsx", "--input-type=module", "--eval", script];
+  const node = [process.execPath, "--input-type=module", "--eval", script];
   const child = spawn("sh", ["-c", `ulimit ${ulimit}; exec "$@"`, "sh", ...node], {
     env: { ...process.env, CATENA_DRIVER: driver },
   });
