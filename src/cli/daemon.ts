@@ -1,8 +1,12 @@
 /** The entry point of each process that `spawnJob` starts. */
 import { once } from "node:events";
+import { KiB } from "../core/bytes.ts";
 import { type Job, type Outcome, onStopSignal, type Running } from "./job.ts";
 import { openLog } from "./log-file.ts";
 import { explain } from "./terminal.ts";
+
+// A small Buffer that is kept, such as a patch or a KV value, pins its whole slab. Node's default is eight times this.
+Buffer.poolSize = 8 * KiB;
 
 const [{ job, log: logPath }] = (await once(process, "message")) as [{ job: Job; log: string }];
 const log = openLog(process.stderr.fd, logPath);
