@@ -52,7 +52,7 @@ test("a mount whose process is stuck can be checked and unmounted", async (conte
 
 test("programs that wait on a dead cluster can be killed or interrupted, but are never misled", async (context) => {
   const { box, path, pidsOf } = await mounted(context);
-  await box.sh(`seq 100000 > "${path}/f"`);
+  // Each has its own directory: a program that waits in the kernel, for a lock that another holds, is out of our reach.
   const waits = {
     lookup: "os.stat('missing')",
     read: "os.read(cached, 4096)",
@@ -67,6 +67,8 @@ test("programs that wait on a dead cluster can be killed or interrupted, but are
 import ctypes, errno, mmap, os, signal, time
 libc = ctypes.CDLL(None, use_errno=True)
 os.chdir("${path}")
+os.mkdir("${name}"); os.chdir("${name}")
+with open("f", "wb") as file: file.write(bytes(500_000))
 cached, direct = os.open("f", os.O_RDONLY), os.open("f", os.O_RDONLY | os.O_DIRECT)
 os.posix_fadvise(cached, 0, 0, os.POSIX_FADV_DONTNEED)
 if "${name}" == "exit": written = os.open("g", os.O_CREAT | os.O_WRONLY)
