@@ -63,6 +63,15 @@ verb("down", "Flush, unmount and stop a cluster on this machine", "down", "down 
   dirOption(),
 );
 
+verb(
+  "rebuild",
+  "Make the metadata and the managers' state again from the storage disks, after their disk is lost",
+  "rebuild",
+  "rebuild --dir /srv/catena --disk /ssd1/catena --disk /ssd2/catena --disk /ssd3/catena",
+)
+  .addOption(dirOption())
+  .option("--disk <path[:size]>", "each of the cluster's disks, if its directory is lost too", addDisk);
+
 verb("mount", "Mount the file system", "mount mnt --detach", "mount /mnt/catena --cluster /etc/catena/cluster.toml")
   .argument("<dir>", "an empty directory", somePath)
   .option("--detach", "return once it serves; otherwise stay until Ctrl-C unmounts it");

@@ -53,6 +53,7 @@ export class Collector {
     const failed = new Map<number, Fault>();
     for await (const page of this.#store.pages(queue, end, FILES_PER_BATCH)) {
       const jobs = page.map((pair) => this.#job(pair));
+      await this.#store.secured();
       await Promise.all(
         Array.from(sharesByChain(queue, jobs), async ([chain, shares]) => {
           if (failed.has(chain)) return;

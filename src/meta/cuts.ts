@@ -62,6 +62,7 @@ export class Cuts {
   async #carryOut(record: InodeRecord, cut: Cut): Promise<boolean> {
     const { id } = record.inode;
     const chains = this.#layouts.chains(fileOf(record).layout, cut.places);
+    await this.#store.secured();
     await Promise.all(chains.map((chain, place) => this.#cutChain(chain, place, record, cut)));
     return this.#store.run(async (space) => {
       const current = await space.read(InodeRecord, inodeKey(id));

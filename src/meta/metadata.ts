@@ -50,6 +50,8 @@ export interface Surroundings {
   table(id: number): ChainTable | undefined;
   /** Whether this service does the background work. If several think so, they only waste effort. */
   onDuty(): boolean;
+  /** For a store that is a single copy: resolves once every commit so far has reached its second one. */
+  secured?(): Promise<void>;
 }
 
 export type Register = <Request, Response>(
@@ -74,7 +76,7 @@ export class Metadata {
     tuning: Partial<MetaSettings> = {},
   ): Promise<Metadata> {
     const settings = { ...DEFAULT_SETTINGS, ...tuning };
-    const store = new Store(host, kv);
+    const store = new Store(host, kv, async () => around.secured?.());
     await store.run((space) => formatOnce(space, around.cluster, settings.layout));
     return new Metadata(store, around, settings);
   }

@@ -11,13 +11,16 @@ const INODES_PER_RESERVATION = 4096;
 /** A service's way to the key-value store. */
 export class Store {
   readonly host: MetaHost;
+  /** Resolves once all that is committed would outlive the store's disk. It precedes any step that cannot be undone. */
+  readonly secured: () => Promise<void>;
   readonly #kv: Kv;
   #nextInode = 0;
   #reservedUpTo = 0;
   #reserving: Promise<void> | undefined;
 
-  constructor(host: MetaHost, kv: Kv) {
+  constructor(host: MetaHost, kv: Kv, secured: () => Promise<void>) {
     this.host = host;
+    this.secured = secured;
     this.#kv = kv;
   }
 
@@ -47,11 +50,13 @@ export class Store {
   }
 
   async #reserve(): Promise<void> {
-    this.#nextInode = await this.run(async (space) => {
-      const first = must(await space.read(u53, NEXT_INODE_KEY));
-      space.write(u53, NEXT_INODE_KEY, first + INODES_PER_RESERVATION);
-      return first;
+    const first = await this.run(async (space) => {
+      const next = must(await space.read(u53, NEXT_INODE_KEY));
+      space.write(u53, NEXT_INODE_KEY, next + INODES_PER_RESERVATION);
+      return next;
     });
-    this.#reservedUpTo = this.#nextInode + INODES_PER_RESERVATION;
+    await this.secured();
+    this.#nextInode = first;
+    this.#reservedUpTo = first + INODES_PER_RESERVATION;
   }
 }
