@@ -27,6 +27,10 @@ export const FAULTS = {
   Invalid: final("EINVAL"),
   Unsupported: final("EOPNOTSUPP"),
   InUse: final("EBUSY"),
+  CrossesQuota: final("EXDEV"),
+  QuotaExceeded: final("EDQUOT"),
+  NoAttribute: final("ENODATA"),
+  OutOfRange: final("ERANGE"),
   WritesLost: final("EIO"),
   SessionExpired: final("EIO"),
 

@@ -3,8 +3,10 @@ import type { ClusterLink } from "../chain/link.ts";
 import type { ByteString } from "../core/bytes.ts";
 import { expectFault } from "../core/errors.ts";
 import { type ClusterStatus, clusterSpace, clusterStatus, type Space } from "../protocol/manager.ts";
-import type { Changed, Inode, RenameMode, RequestOf, ResponseOf, Step } from "../protocol/meta.ts";
+import type { Changed, Inode, Remover, RenameMode, RequestOf, ResponseOf, Step } from "../protocol/meta.ts";
 import * as meta from "../protocol/meta.ts";
+import type { Caller } from "../protocol/trees.ts";
+import * as xattrs from "../protocol/xattrs.ts";
 import { askManager } from "./ask-manager.ts";
 import { type FileContext, type FileOptions, makeContext } from "./context.ts";
 import { expectFile, type FileInode } from "./file-state.ts";
@@ -12,6 +14,8 @@ import { type Access, type ContentStamp, Handle } from "./handle.ts";
 import { closedClient } from "./meta-client.ts";
 import type { OpenFile } from "./open-file.ts";
 import { OpenFiles } from "./open-files.ts";
+import { Trash } from "./trash.ts";
+import { Trees } from "./trees.ts";
 
 export type { FileOptions } from "./context.ts";
 export type { Access, ContentStamp, Handle } from "./handle.ts";
@@ -56,6 +60,7 @@ export type Renamed = Omit<ResponseOf<typeof meta.rename>, "held">;
 /** Every `Inode` that it returns has the length and mtime of this client's own writes, flushed or not. */
 export class FileClient {
   readonly link: ClusterLink;
+  readonly trees: Trees;
   readonly #context: FileContext;
   readonly #files: OpenFiles;
   readonly #handles = new Set<Handle>();
@@ -65,6 +70,7 @@ export class FileClient {
     this.link = link;
     this.#context = makeContext(link, options);
     this.#files = new OpenFiles(this.#context);
+    this.trees = new Trees(this.#context.meta);
   }
 
   async lookup(parent: number, name: ByteString, via?: readonly Step[]): Promise<Inode> {
@@ -156,21 +162,21 @@ export class FileClient {
   }
 
   /** A file that is open on this client stays usable until it is closed. */
-  async unlink(parent: number, name: ByteString): Promise<Changed> {
+  async unlink(parent: number, name: ByteString, remover?: Remover): Promise<Changed> {
     const removed = await this.#files.holding(
-      (hold) => this.#context.meta.mutate(meta.unlink, { parent, name, hold }),
+      (hold) => this.#context.meta.mutate(meta.unlink, { parent, name, hold, remover }),
       (reply) => (reply.held ? reply.inode : undefined),
     );
     return { parent: removed.parent, inode: await this.#files.present(removed.inode) };
   }
 
-  rmdir(parent: number, name: ByteString): Promise<Changed> {
-    return this.#context.meta.mutate(meta.rmdir, { parent, name });
+  rmdir(parent: number, name: ByteString, remover?: Remover): Promise<Changed> {
+    return this.#context.meta.mutate(meta.rmdir, { parent, name, remover });
   }
 
-  async rename(from: Place, to: Place, mode: RenameMode = "replace"): Promise<Renamed> {
+  async rename(from: Place, to: Place, mode: RenameMode = "replace", remover?: Remover): Promise<Renamed> {
     const { inode, displaced, fromParent, toParent } = await this.#files.holding(
-      (hold) => this.#context.meta.mutate(meta.rename, { from, to, mode, hold }),
+      (hold) => this.#context.meta.mutate(meta.rename, { from, to, mode, hold, remover }),
       (reply) => (reply.held ? reply.displaced : undefined),
     );
     return {
@@ -179,6 +185,24 @@ export class FileClient {
       fromParent,
       toParent,
     };
+  }
+
+  /** What `caller` may restore of all that was deleted below the directory `scope`. */
+  trash(scope: number, caller: Caller): Trash {
+    return new Trash(this.#context.meta, this.link.host.clock, scope, caller);
+  }
+
+  getXattr(inode: number, name: ByteString): Promise<Buffer> {
+    return this.#context.meta.call(xattrs.getXattr, { inode, name });
+  }
+
+  listXattrs(inode: number): Promise<readonly ByteString[]> {
+    return this.#context.meta.call(xattrs.listXattrs, { inode });
+  }
+
+  /** Without a value, removes it. */
+  async setXattr(inode: number, name: ByteString, value?: Buffer, mode: xattrs.XattrMode = "any"): Promise<Inode> {
+    return this.#files.present(await this.#context.meta.mutate(xattrs.setXattr, { inode, name, value, mode }));
   }
 
   statfs(): Promise<Space> {

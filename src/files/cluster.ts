@@ -3,6 +3,7 @@ import { type ByteString, decodeUtf8, fromByteString, GiB } from "../core/bytes.
 import { Fault, isFault, must } from "../core/errors.ts";
 import type { ClusterStatus, Space } from "../protocol/manager.ts";
 import { MAX_LIST_LENGTH } from "../protocol/meta.ts";
+import { ROOT_CALLER } from "../protocol/trees.ts";
 import {
   checkInteger,
   checkMode,
@@ -19,7 +20,6 @@ import type { AttributeChanges, FileClient, Handle, NewEntry, Owner } from "./cl
 import { FileHandle } from "./file-handle.ts";
 import { naming } from "./path-fault.ts";
 import { Paths } from "./paths.ts";
-import { removeTree } from "./remove-tree.ts";
 import { Entry, Stats } from "./stats.ts";
 
 const FILE_MODE = 0o666;
@@ -138,7 +138,7 @@ export class Cluster implements AsyncDisposable {
       try {
         const { parent, name, inode } = await this.#paths.entry(pathBytes(path));
         if (inode.type !== "directory") await this.#client.unlink(parent, name);
-        else if (recursive) await removeTree(this.#client, { parent, name }, inode.id);
+        else if (recursive) await this.#client.trees.remove({ parent, name }, ROOT_CALLER);
         else throw new Fault("IsDirectory", "it is a directory; remove it recursively");
       } catch (error) {
         if (!(force && isFault(error, "NotFound"))) throw error;

@@ -43,6 +43,9 @@ export const WRITE_IN = struct({ fh: 8, offset: 8, size: 4, write_flags: 4, lock
 export const FLUSH_IN = struct({ fh: 8, _: 16 });
 export const FSYNC_IN = struct({ fh: 8, _: 8 });
 export const RELEASE_IN = struct({ fh: 8, _: 16 });
+/** Without FUSE_SETXATTR_EXT, the kernel sends these fields alone. The name and the value follow. */
+export const SETXATTR_IN = struct({ size: 4, flags: 4 });
+export const GETXATTR_IN = struct({ size: 4, _: 4 });
 export const SETATTR_IN = struct({
   valid: 4,
   _: 4,
@@ -104,6 +107,9 @@ export const ENTRY_OUT = struct({
 });
 export const OPEN_OUT = struct({ fh: 8, open_flags: 4, _: 4 });
 export const WRITE_OUT = struct({ size: 4, _: 4 });
+export const GETXATTR_OUT = struct({ size: 4, _: 4 });
+export const LSEEK_OUT = struct({ offset: 8 });
+export const FILE_LOCK = struct({ start: 8, end: 8, type: 4, pid: 4 });
 export const KSTATFS = struct({
   blocks: 8,
   bfree: 8,
@@ -139,6 +145,10 @@ export const OPCODE = {
   STATFS: 17,
   RELEASE: 18,
   FSYNC: 20,
+  SETXATTR: 21,
+  GETXATTR: 22,
+  LISTXATTR: 23,
+  REMOVEXATTR: 24,
   FLUSH: 25,
   INIT: 26,
   OPENDIR: 27,
@@ -192,6 +202,9 @@ export const WRITE = { CACHE: 1 << 0, KILL_SUIDGID: 1 << 2 } as const;
 
 /** `flags` of RENAME2, from linux/fs.h. */
 export const RENAME = { NOREPLACE: 1 << 0, EXCHANGE: 1 << 1 } as const;
+
+/** `flags` of SETXATTR, from linux/xattr.h. */
+export const XATTR = { CREATE: 1 << 0, REPLACE: 1 << 1 } as const;
 
 const TWO_TO_32 = 2 ** 32;
 

@@ -11,9 +11,11 @@ const CHANGES = new Set<Operation>([
   "link",
   "mkdir",
   "mknod",
+  "removexattr",
   "rename",
   "rmdir",
   "setattr",
+  "setxattr",
   "symlink",
   "unlink",
 ]);

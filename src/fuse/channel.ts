@@ -5,7 +5,7 @@ import { assert } from "../core/errors.ts";
 import * as libc from "../sys/libc.ts";
 import { ERRNO } from "../sys/libc.ts";
 import type { SystemHost } from "../sys/system.ts";
-import { NOTIFY, NOTIFY_INVAL_INODE_OUT, OUT_HEADER, setInt64 } from "./abi.ts";
+import { NOTIFY, NOTIFY_INVAL_INODE_OUT, OUT_HEADER, ROOT_NODE, setInt64 } from "./abi.ts";
 import { MAX_TRANSFER } from "./reply.ts";
 import { type Header, Inbox, type Operation, type Request } from "./request.ts";
 import { Stalls } from "./stalls.ts";
@@ -16,17 +16,19 @@ const INBOX_LENGTH = MAX_TRANSFER + 4 * KiB;
 const REQUESTS_PER_TURN = 64;
 const MAX_SPARE_INBOXES = 16;
 
-const newInbox = (): Inbox => new Inbox(Buffer.allocUnsafeSlow(INBOX_LENGTH));
+const newInbox = (root: number): Inbox => new Inbox(Buffer.allocUnsafeSlow(INBOX_LENGTH), root);
 
 export type Served = Request<Exclude<Operation, "interrupt">>;
 
 export class Channel {
   /** Resolves once the connection has ended and the descriptor is closed. */
   readonly ended: Promise<void>;
+  /** The inode of the directory that is mounted. */
+  readonly root: number;
   readonly #host: SystemHost;
   readonly #device: number;
   readonly #spareInboxes: Inbox[] = [];
-  #inbox = newInbox();
+  #inbox: Inbox;
   readonly #header = Buffer.alloc(OUT_HEADER.SIZE);
   readonly #headerView = new DataView(this.#header.buffer, this.#header.byteOffset, OUT_HEADER.SIZE);
   readonly #stalls: Stalls;
@@ -34,7 +36,9 @@ export class Channel {
   readonly #ending = Promise.withResolvers<void>();
   #watch: { close(): void } | undefined;
 
-  constructor(host: SystemHost, device: number) {
+  constructor(host: SystemHost, device: number, root: number) {
+    this.root = root;
+    this.#inbox = newInbox(root);
     this.#host = host;
     this.#device = device;
     this.#stalls = new Stalls(host.clock, ({ header }) => {
@@ -58,7 +62,7 @@ export class Channel {
   /** Keeps the data of the request being served where it is, until the function returned is called. */
   keepData(): () => void {
     const kept = this.#inbox;
-    this.#inbox = this.#spareInboxes.pop() ?? newInbox();
+    this.#inbox = this.#spareInboxes.pop() ?? newInbox(this.root);
     return () => {
       if (this.#spareInboxes.length < MAX_SPARE_INBOXES) this.#spareInboxes.push(kept);
     };
@@ -95,7 +99,7 @@ export class Channel {
     const message = new DataView(new ArrayBuffer(OUT_HEADER.SIZE + NOTIFY_INVAL_INODE_OUT.SIZE));
     message.setUint32(OUT_HEADER.len, message.byteLength, true);
     message.setInt32(OUT_HEADER.error, NOTIFY.INVAL_INODE, true);
-    setInt64(message, OUT_HEADER.SIZE + NOTIFY_INVAL_INODE_OUT.ino, node);
+    setInt64(message, OUT_HEADER.SIZE + NOTIFY_INVAL_INODE_OUT.ino, node === this.root ? ROOT_NODE : node);
     setInt64(message, OUT_HEADER.SIZE + NOTIFY_INVAL_INODE_OUT.off, -1);
     // It fails only where the kernel has let go of the node, or of the mount.
     const notice = new Promise<void>((resolve) => write(this.#device, message, () => resolve()));

@@ -3,9 +3,9 @@ import type { FileClient } from "../files/client.ts";
 import type { Inode } from "../protocol/meta.ts";
 import type { Host } from "../sys/host.ts";
 import type { Channel } from "./channel.ts";
-import type { Node, Nodes } from "./nodes.ts";
-import type { Body } from "./reply.ts";
-import type { Retries } from "./retries.ts";
+import { type Node, Nodes } from "./nodes.ts";
+import { Body } from "./reply.ts";
+import { Retries } from "./retries.ts";
 
 /** How long the kernel keeps a name or attributes, and so how stale `stat` can be. An open is never stale. */
 export const CACHE_MS = 1000;
@@ -20,6 +20,10 @@ export interface Context {
   readonly body: Body;
   readonly nodes: Nodes;
   readonly retries: Retries;
+}
+
+export function makeContext(host: Host, files: FileClient, channel: Channel): Context {
+  return { host, files, channel, body: new Body(), nodes: new Nodes(channel.root), retries: new Retries(host.clock) };
 }
 
 /** A symlink is not among the steps to the file that it leads to, so no open would notice a stale one. */

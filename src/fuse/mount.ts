@@ -1,5 +1,6 @@
 import { Fault } from "../core/errors.ts";
 import type { FileClient } from "../files/client.ts";
+import { ROOT_INODE } from "../protocol/meta.ts";
 import type { SystemHost } from "../sys/system.ts";
 import { attach, detach, raiseReadAhead, whyNoFuse } from "./attach.ts";
 import { Channel } from "./channel.ts";
@@ -34,7 +35,7 @@ export async function mountFileSystem(host: SystemHost, files: FileClient, optio
   const obstacle = whyNoFuse();
   if (obstacle !== undefined) throw new Fault("Unsupported", `cannot mount: ${obstacle}`);
   const path = await checkMountPoint(options.path);
-  const channel = new Channel(host, await attach(path, options.source));
+  const channel = new Channel(host, await attach(path, options.source), ROOT_INODE);
   const device = mountAt(path)?.device;
   raiseReadAhead(device, READ_AHEAD);
   const session = new Session(host, files, channel);

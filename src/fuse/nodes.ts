@@ -54,7 +54,13 @@ function changeTime({ ctime }: Inode): number {
 }
 
 export class Nodes {
-  readonly #nodes = new Map([[ROOT_NODE, new Node()]]);
+  readonly #nodes = new Map<number, Node>();
+  readonly #root: number;
+
+  constructor(root: number = ROOT_NODE) {
+    this.#root = root;
+    this.#nodes.set(root, new Node());
+  }
 
   get size(): number {
     return this.#nodes.size;
@@ -79,7 +85,7 @@ export class Nodes {
 
   forget(id: number, lookups: number): void {
     const node = this.#nodes.get(id);
-    if (node === undefined || id === ROOT_NODE) return;
+    if (node === undefined || id === this.#root) return;
     node.lookups -= lookups;
     if (node.lookups > 0) return;
     for (const { parent, name } of [...node.links, ...(node.children?.values() ?? [])]) this.unlink(parent, name);
@@ -120,7 +126,7 @@ export class Nodes {
     const reached = new Set([id]);
     let count = 0;
     for (const each of reached) {
-      if (each === ROOT_NODE) continue;
+      if (each === this.#root) continue;
       const links = this.#nodes.get(each)?.links ?? [];
       count += links.length;
       if (links.length === 0 || count > MAX_STEPS) return undefined;

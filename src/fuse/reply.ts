@@ -106,6 +106,21 @@ export class Body {
     return this;
   }
 
+  offset(offset: number): this {
+    this.#i64(this.#claim(abi.LSEEK_OUT.SIZE) + abi.LSEEK_OUT.offset, offset);
+    return this;
+  }
+
+  /** `end` is the last byte. A lock's offsets need not lie in any file, so they keep all their bits. */
+  lock(start: bigint, end: bigint, type: number, pid: number): this {
+    const at = this.#claim(abi.FILE_LOCK.SIZE);
+    this.#view.setBigUint64(at + abi.FILE_LOCK.start, start, true);
+    this.#view.setBigUint64(at + abi.FILE_LOCK.end, end, true);
+    this.#u32(at + abi.FILE_LOCK.type, type);
+    this.#u32(at + abi.FILE_LOCK.pid, pid);
+    return this;
+  }
+
   /** `next` is the offset at which the listing goes on after this name. */
   dirent(name: ByteString, id: number, type: InodeType, next: number): this {
     const at = this.#claim(direntLength(name));

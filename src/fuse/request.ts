@@ -55,6 +55,11 @@ interface Bodies {
   opendir: unknown;
   readdir: { handle: number; offset: number; size: number; plus: boolean };
   releasedir: { handle: number };
+  setxattr: { name: ByteString; value: Buffer; flags: number };
+  /** A `size` of zero asks how long the answer is. */
+  getxattr: { name: ByteString; size: number };
+  listxattr: { size: number };
+  removexattr: { name: ByteString };
   unsupported: unknown;
   malformed: unknown;
 }
@@ -68,12 +73,15 @@ export type Request<Op extends Operation = Operation> = {
 export class Inbox {
   readonly buffer: Buffer;
   readonly #view: DataView;
+  readonly #root: number;
   #length = 0;
   /** Where the part not yet decoded begins. */
   #next = 0;
 
-  constructor(buffer: Buffer) {
+  /** The kernel has one number for the root of every mount. Requests get `root`, its inode, in place of that. */
+  constructor(buffer: Buffer, root: number = abi.ROOT_NODE) {
     this.buffer = buffer;
+    this.#root = root;
     this.#view = new DataView(buffer.buffer, buffer.byteOffset, buffer.length);
   }
 
@@ -84,7 +92,7 @@ export class Inbox {
     this.#next = IN_HEADER.SIZE;
     const header: Header = {
       unique: this.#i64(IN_HEADER.unique),
-      node: this.#i64(IN_HEADER.nodeid),
+      node: this.#node(IN_HEADER.nodeid),
       uid: this.#u32(IN_HEADER.uid),
       gid: this.#u32(IN_HEADER.gid),
       thread: this.#u32(IN_HEADER.pid),
@@ -178,12 +186,12 @@ export class Inbox {
       case OPCODE.RMDIR:
         return { op: "rmdir", header, name: this.#string() };
       case OPCODE.RENAME: {
-        const newParent = this.#i64(this.#take(abi.RENAME_IN.SIZE) + abi.RENAME_IN.newdir);
+        const newParent = this.#node(this.#take(abi.RENAME_IN.SIZE) + abi.RENAME_IN.newdir);
         return { op: "rename", header, newParent, flags: 0, name: this.#string(), newName: this.#string() };
       }
       case OPCODE.RENAME2: {
         const at = this.#take(abi.RENAME2_IN.SIZE);
-        const newParent = this.#i64(at + abi.RENAME2_IN.newdir);
+        const newParent = this.#node(at + abi.RENAME2_IN.newdir);
         const flags = this.#u32(at + abi.RENAME2_IN.flags);
         return { op: "rename", header, newParent, flags, name: this.#string(), newName: this.#string() };
       }
@@ -191,6 +199,21 @@ export class Inbox {
         const inode = this.#i64(this.#take(abi.LINK_IN.SIZE) + abi.LINK_IN.oldnodeid);
         return { op: "link", header, inode, name: this.#string() };
       }
+      case OPCODE.SETXATTR: {
+        const at = this.#take(abi.SETXATTR_IN.SIZE);
+        const name = this.#string();
+        const start = this.#take(this.#u32(at + abi.SETXATTR_IN.size));
+        const value = Buffer.from(this.buffer.subarray(start, this.#next));
+        return { op: "setxattr", header, name, value, flags: this.#u32(at + abi.SETXATTR_IN.flags) };
+      }
+      case OPCODE.GETXATTR:
+      case OPCODE.LISTXATTR: {
+        const size = this.#u32(this.#take(abi.GETXATTR_IN.SIZE) + abi.GETXATTR_IN.size);
+        if (opcode === OPCODE.LISTXATTR) return { op: "listxattr", header, size };
+        return { op: "getxattr", header, size, name: this.#string() };
+      }
+      case OPCODE.REMOVEXATTR:
+        return { op: "removexattr", header, name: this.#string() };
       case OPCODE.FORGET: {
         const lookups = this.#i64(this.#take(abi.FORGET_IN.SIZE) + abi.FORGET_IN.nlookup);
         return { op: "forget", header, nodes: [{ node: header.node, lookups }] };
@@ -254,6 +277,11 @@ export class Inbox {
     if (length > this.#length - this.#next) throw new Fault("Malformed", "a request from the kernel ends too soon");
     this.#next += length;
     return this.#next - length;
+  }
+
+  #node(at: number): number {
+    const node = this.#i64(at);
+    return node === abi.ROOT_NODE ? this.#root : node;
   }
 
   #u32(at: number): number {

@@ -9,15 +9,13 @@ import { FEATURE, MAJOR, OLDEST_MINOR } from "./abi.ts";
 import { getattr, setattr, statfs } from "./attributes.ts";
 import { Changes, isChange } from "./changes.ts";
 import type { Channel, Served } from "./channel.ts";
-import type { Context } from "./context.ts";
+import { type Context, makeContext } from "./context.ts";
 import { Directories } from "./directories.ts";
 import { lookup } from "./lookup.ts";
 import { link, mkdir, mknod, readlink, rename, rmdir, symlink, unlink } from "./names.ts";
-import { Nodes } from "./nodes.ts";
 import { OpenFiles } from "./open-files.ts";
-import { Body } from "./reply.ts";
 import type { Request } from "./request.ts";
-import { Retries } from "./retries.ts";
+import { Xattrs } from "./xattrs.ts";
 
 export const READ_AHEAD = 4 * MiB;
 /** Read-ahead, asynchronous I/O and releases under way. Any other request holds a thread, so all are bounded. */
@@ -27,12 +25,14 @@ const FEATURES = Object.values(FEATURE).reduce((all, feature) => all | feature, 
 export class Session {
   readonly openFiles: OpenFiles;
   readonly #directories: Directories;
+  readonly #xattrs: Xattrs;
   readonly #changes: Changes;
   readonly #context: Context;
   #onStart: (fault?: Fault) => void = () => {};
 
   constructor(host: Host, files: FileClient, channel: Channel) {
-    this.#context = { host, files, channel, body: new Body(), nodes: new Nodes(), retries: new Retries(host.clock) };
+    this.#context = makeContext(host, files, channel);
+    this.#xattrs = new Xattrs(this.#context);
     this.openFiles = new OpenFiles(this.#context);
     this.#directories = new Directories(this.#context);
     this.#changes = new Changes((header) => channel.isAwaited(header));
@@ -100,6 +100,11 @@ export class Session {
         return rmdir(context, request);
       case "rename":
         return rename(context, request);
+      case "getxattr":
+      case "listxattr":
+      case "setxattr":
+      case "removexattr":
+        return this.#xattrs.serve(request);
       case "releasedir":
         this.#directories.release(request);
         break;

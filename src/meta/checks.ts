@@ -2,6 +2,10 @@
 import type { ByteString } from "../core/bytes.ts";
 import { Fault } from "../core/errors.ts";
 import { MAX_NAME_LENGTH, MAX_PATH_LENGTH, SESSION_ID_LENGTH, type Time } from "../protocol/meta.ts";
+import type { Caller } from "../protocol/trees.ts";
+
+/** A caller is stored with each directory that is being emptied for it. */
+const MAX_GROUPS = 4096;
 
 export function checkName(name: ByteString): void {
   if (name.length > MAX_NAME_LENGTH) throw new Fault("NameTooLong", `a name is limited to ${MAX_NAME_LENGTH} bytes`);
@@ -23,6 +27,10 @@ export function checkTime(time: Time | undefined): void {
   if (time !== undefined && !(Number.isInteger(time.seconds) && time.nanos < 1e9)) {
     throw new Fault("Invalid", "a time is whole seconds and less than a second of nanoseconds");
   }
+}
+
+export function checkCaller({ groups }: Caller): void {
+  checkCount(groups, MAX_GROUPS, "groups");
 }
 
 export function checkCount(items: readonly unknown[], limit: number, what: string): void {

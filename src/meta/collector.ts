@@ -39,17 +39,19 @@ export class Collector {
     this.#fenceLingerMs = fenceLingerMs;
   }
 
-  collectDeleted(): Promise<void> {
+  /** Resolves with the number of files. */
+  collectDeleted(): Promise<number> {
     return this.#drain(DELETED, prefixEnd(DELETED));
   }
 
-  collectBuried(): Promise<void> {
+  collectBuried(): Promise<number> {
     const due = Math.max(0, Math.floor(this.#store.host.clock.wall() - this.#fenceLingerMs));
     return this.#drain(BURIED, garbageKey(BURIED, due, 0));
   }
 
   /** One pass. Files on a chain that fails stay queued, and the pass spends no more time on that chain. */
-  async #drain(queue: GarbageQueue, end: ByteString): Promise<void> {
+  async #drain(queue: GarbageQueue, end: ByteString): Promise<number> {
+    let files = 0;
     const failed = new Map<number, Fault>();
     for await (const page of this.#store.pages(queue, end, FILES_PER_BATCH)) {
       const jobs = page.map((pair) => this.#job(pair));
@@ -62,8 +64,10 @@ export class Collector {
       );
       const done = jobs.filter((job) => !job.chains.some((chain) => failed.has(chain)));
       await this.#dequeue(queue, done);
+      files += done.length;
     }
     for (const fault of failed.values()) throw fault;
+    return files;
   }
 
   #job({ key, value }: Pair): Job {

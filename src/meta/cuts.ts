@@ -12,7 +12,7 @@ import { chunkKey, fenceKey, MAX_FILE_CHUNKS } from "../placement/stripe.ts";
 import { MAX_RANGE_REMOVALS } from "../protocol/chunks.ts";
 import type { Layouts } from "./layouts.ts";
 import { afterCut, fileOf } from "./lifecycle.ts";
-import { CUTS, type Cut, cutKey, InodeRecord, inodeKey, trailingNumber } from "./records.ts";
+import { CUTS, type Cut, cutKey, type InodeRecord, trailingNumber } from "./records.ts";
 import type { Store } from "./store.ts";
 
 const CUTS_AT_ONCE = 64;
@@ -37,7 +37,7 @@ export class Cuts {
   /** Resolves once the cut that the file has now, if any, is finished, or the cut that replaces it. */
   async finish(inode: number): Promise<void> {
     for (let finished = false; !finished;) {
-      const record = await this.#store.run((space) => space.read(InodeRecord, inodeKey(inode)));
+      const record = await this.#store.run((space) => space.find(inode));
       if (record?.cut === undefined) return;
       const name = `${inode}.${record.cut.generation}`;
       const work =
@@ -65,7 +65,7 @@ export class Cuts {
     await this.#store.secured();
     await Promise.all(chains.map((chain, place) => this.#cutChain(chain, place, record, cut)));
     return this.#store.run(async (space) => {
-      const current = await space.read(InodeRecord, inodeKey(id));
+      const current = await space.find(id);
       if (current === undefined || fileOf(current).generation >= cut.generation) return true;
       if (current.cut?.generation !== cut.generation) return false;
       space.save({ ...current, inode: afterCut(current), cut: undefined });

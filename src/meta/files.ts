@@ -8,6 +8,7 @@ import { checkCount, checkSession, checkTime } from "./checks.ts";
 import { addInode, type Birth } from "./inodes.ts";
 import { addHandle, afterCut, dropHandle, fileOf, saveOrRetire, setLength, withFile } from "./lifecycle.ts";
 import { exists, isDirectory, type Namespace, withInode } from "./namespace.ts";
+import { allowanceOf } from "./quotas.ts";
 import { HandleRecord, handleKey, type InodeRecord } from "./records.ts";
 
 /** Thrown out of a transaction that must run again once the file's cut is finished. */
@@ -27,7 +28,7 @@ export async function create(
   birth: Birth,
 ): Promise<ResponseOf<typeof Meta.create>> {
   await space.checkVia(request.via);
-  const [parent, entry] = await Promise.all([space.loadDirectory(request.parent), space.entry(request)]);
+  const [parent, entry] = await Promise.all([space.loadParent(request.parent), space.entry(request)]);
   let record: InodeRecord;
   if (entry === undefined) {
     record = addInode(space, parent, { ...request, type: "file" }, birth);
@@ -41,7 +42,11 @@ export async function create(
   }
   const { id, handle } = request;
   if (handle !== undefined) record = addHandle(space, record, { session: id.session, handle, writes: true });
-  return { inode: afterCut(space.save(record)), parent: await space.describe(parent), created: entry === undefined };
+  return {
+    inode: await forWriter(space, space.save(record)),
+    parent: await space.describe(parent),
+    created: entry === undefined,
+  };
 }
 
 export async function openToRead(space: Namespace, request: OpenRequest): Promise<Inode> {
@@ -57,12 +62,12 @@ export async function openToWrite(
   await space.checkVia(request.via);
   let record = await loadFile(space, request.inode);
   if (truncate) record = await resize(space, record, 0, id.session, quiet);
-  return afterCut(space.save(addHandle(space, record, { session: id.session, handle, writes: true })));
+  return forWriter(space, space.save(addHandle(space, record, { session: id.session, handle, writes: true })));
 }
 
 export async function truncate(space: Namespace, request: RequestOf<typeof Meta.truncate>): Promise<Inode> {
   const record = await loadFile(space, request.inode);
-  return afterCut(space.save(await resize(space, record, request.length, request.id.session, request.quiet)));
+  return forWriter(space, space.save(await resize(space, record, request.length, request.id.session, request.quiet)));
 }
 
 export async function sync(space: Namespace, request: RequestOf<typeof Meta.sync>): Promise<Inode> {
@@ -84,7 +89,9 @@ export async function sync(space: Namespace, request: RequestOf<typeof Meta.sync
     record = withFile(record, { width: Math.min(file.layout.stripe, Math.max(request.width, 2 * file.width)) });
   }
   if (request.close) record = dropHandle(space, record, { session: id.session, handle, writes: true }, false);
-  return saveOrRetire(space, record);
+  space.overdraws = true;
+  const inode = saveOrRetire(space, record);
+  return request.close ? inode : forWriter(space, record, request.wanted);
 }
 
 export async function release(space: Namespace, request: RequestOf<typeof Meta.release>): Promise<undefined> {
@@ -99,6 +106,10 @@ export async function release(space: Namespace, request: RequestOf<typeof Meta.r
     saveOrRetire(space, dropHandle(space, record, { session, handle, writes: held.writes }, abandoned));
   }
   return undefined;
+}
+
+async function forWriter(space: Namespace, record: InodeRecord, wanted?: number): Promise<Inode> {
+  return { ...afterCut(record), allowance: await allowanceOf(space, record, wanted) };
 }
 
 async function resize(

@@ -6,6 +6,7 @@ import type * as Meta from "../protocol/meta.ts";
 import {
   type Changed,
   type DirectoryLayout,
+  type DirectoryState,
   type FileState,
   type Inode,
   type InodeType,
@@ -13,8 +14,10 @@ import {
   ROOT_INODE,
   type Time,
 } from "../protocol/meta.ts";
+import { DEFAULT_TRASH_MS, MAX_TRASH_MS } from "../protocol/trees.ts";
 import { checkPath, checkTime } from "./checks.ts";
 import type { Layouts } from "./layouts.ts";
+import { addName, DIRECTORY_LINKS } from "./names.ts";
 import { exists, type Namespace, notDirectory, type Place, withInode } from "./namespace.ts";
 import { CLUSTER_KEY, entriesChangedKey, FORMAT, FORMAT_KEY, type InodeRecord, NEXT_INODE_KEY } from "./records.ts";
 
@@ -41,7 +44,11 @@ export interface Birth {
 }
 
 /** Makes the root in an empty store, and refuses a store of another format or cluster. */
-export async function formatOnce(space: Namespace, cluster: string, layout: DirectoryLayout): Promise<void> {
+export async function formatOnce(
+  space: Namespace,
+  cluster: string,
+  { layout, trashMs }: Pick<DirectoryState, "layout" | "trashMs">,
+): Promise<void> {
   const format = await space.read(u32, FORMAT_KEY);
   if (format === FORMAT) {
     const owner = await space.read(text, CLUSTER_KEY);
@@ -55,7 +62,7 @@ export async function formatOnce(space: Namespace, cluster: string, layout: Dire
   space.write(u32, FORMAT_KEY, FORMAT);
   space.write(u53, NEXT_INODE_KEY, ROOT_INODE + 1);
   const root = blank(ROOT_INODE, space.now, { type: "directory", mode: ROOT_MODE, uid: 0, gid: 0 });
-  space.save(withInode(root, { directory: { parent: ROOT_INODE, layout } }));
+  space.save(withInode(root, { nlink: DIRECTORY_LINKS, directory: { parent: ROOT_INODE, layout, trashMs } }));
 }
 
 /** Gives a new inode its name, which must be free. The caller saves the record. */
@@ -64,15 +71,15 @@ export function addInode(space: Namespace, parent: Inode, wanted: NewInode, { id
   const record = blank(id, space.now, wanted);
   const setgid = parent.mode & SETGID;
   const gid = setgid === 0 ? wanted.gid : parent.gid;
-  space.addEntry(wanted, record.inode);
-  if (wanted.type === "directory") {
-    return withInode(record, { gid, mode: record.inode.mode | setgid, directory: { parent: parent.id, layout } });
-  }
-  return withInode(record, { gid, file: wanted.type === "file" ? newFile(layouts, layout) : undefined });
+  const state =
+    wanted.type === "directory"
+      ? { gid, mode: record.inode.mode | setgid, directory: { parent: parent.id, layout } }
+      : { gid, file: wanted.type === "file" ? newFile(layouts, layout) : undefined };
+  return addName(space, withInode(record, state), wanted);
 }
 
 export async function make(space: Namespace, wanted: NewInode, birth: Birth): Promise<Changed> {
-  const [parent, entry] = await Promise.all([space.loadDirectory(wanted.parent), space.entry(wanted)]);
+  const [parent, entry] = await Promise.all([space.loadParent(wanted.parent), space.entry(wanted)]);
   if (entry !== undefined) throw exists(wanted.name);
   const { inode } = space.save(addInode(space, parent, wanted, birth));
   return { inode, parent: await space.describe(parent) };
@@ -93,12 +100,7 @@ export async function setattr(
   checkTime(request.mtime);
   const record = await space.load(request.inode);
   const { inode } = record;
-  let { directory } = inode;
-  if (request.layout !== undefined) {
-    if (directory === undefined) throw notDirectory();
-    layouts.check(request.layout);
-    directory = { ...directory, layout: request.layout };
-  }
+  const directory = changeDirectory(inode, request, layouts);
   if (directory !== undefined && request.mtime !== undefined) space.kv.clear(entriesChangedKey(inode.id));
   const changed = withInode(record, {
     mode: (request.mode ?? inode.mode) & PERMISSION_BITS,
@@ -110,6 +112,27 @@ export async function setattr(
     directory,
   });
   return space.describe(space.save(changed).inode);
+}
+
+function changeDirectory(
+  { id, directory }: Inode,
+  { layout, quota, trash }: RequestOf<typeof Meta.setattr>,
+  layouts: Layouts,
+): DirectoryState | undefined {
+  if (layout === undefined && quota === undefined && trash === undefined) return directory;
+  if (directory === undefined) throw notDirectory();
+  let changed = directory;
+  if (layout !== undefined) {
+    layouts.check(layout);
+    changed = { ...changed, layout };
+  }
+  if (quota !== undefined)
+    changed = { ...changed, quota: (quota.bytes ?? quota.inodes) === undefined ? undefined : quota };
+  if (trash !== undefined) {
+    if ((trash.ms ?? 0) > MAX_TRASH_MS) throw new Fault("Invalid", "the trash keeps things for ten years at most");
+    changed = { ...changed, trashMs: trash.ms ?? (id === ROOT_INODE ? DEFAULT_TRASH_MS : undefined) };
+  }
+  return changed;
 }
 
 function newFile(layouts: Layouts, inherited: DirectoryLayout): FileState {
@@ -125,7 +148,7 @@ function blank(id: number, now: Time, wanted: Omit<NewInode, keyof Place>): Inod
     mode: mode & PERMISSION_BITS,
     uid,
     gid,
-    nlink: type === "directory" ? 2 : 1,
+    nlink: 0,
     length: target.length,
     atime: now,
     mtime: now,
@@ -133,6 +156,20 @@ function blank(id: number, now: Time, wanted: Omit<NewInode, keyof Place>): Inod
     rdev,
     file: undefined,
     directory: undefined,
+    xattrBytes: 0,
+    allowance: undefined,
   };
-  return { inode, handles: 0, target, trimmedAt: 0, revokedAt: 0, ragged: false, fencedPlaces: 0, cut: undefined };
+  return {
+    inode,
+    home: { parent: ROOT_INODE, name: "" },
+    trashed: 0,
+    removal: undefined,
+    handles: 0,
+    target,
+    trimmedAt: 0,
+    revokedAt: 0,
+    ragged: false,
+    fencedPlaces: 0,
+    cut: undefined,
+  };
 }

@@ -13,7 +13,6 @@ import {
   HandleRecord,
   handleKey,
   type InodeRecord,
-  inodeKey,
 } from "./records.ts";
 
 /** A cut holds the odd generation in between while it works. See `cuts.ts`. */
@@ -87,11 +86,11 @@ export function afterCut(record: InodeRecord): Inode {
   return { ...inode, length: cut.length, file: { ...fileOf(record), generation: cut.generation } };
 }
 
-/** Stores the record, or hands the file to the collector if it has neither a name nor a handle. */
+/** Stores the record, or hands the file to the collector if neither a name, a handle nor the trash keeps it. */
 export function saveOrRetire(space: Namespace, record: InodeRecord): Inode {
   const { inode, fencedPlaces } = record;
-  if (inode.nlink > 0 || record.handles > 0) return space.save(record).inode;
-  space.kv.clear(inodeKey(inode.id));
+  if (inode.nlink > 0 || record.handles > 0 || record.trashed > 0) return space.save(record).inode;
+  space.erase(inode);
   if (record.cut !== undefined) space.kv.clear(cutKey(inode.id));
   if (inode.file !== undefined && (inode.length > 0 || fencedPlaces > 0)) {
     const { places, chunks } = withinLength(record);

@@ -6,8 +6,11 @@ import { expectFault, Fault, isFault } from "../core/errors.ts";
 import type { Layout } from "../core/layout.ts";
 import { DEFAULT_PATIENCE_MS } from "../core/retry.ts";
 import type { Kv } from "../kv/kv.ts";
+import type { Space } from "../protocol/manager.ts";
 import * as Meta from "../protocol/meta.ts";
 import { type ChainTable, DEFAULT_TABLE } from "../protocol/routing.ts";
+import * as Trees from "../protocol/trees.ts";
+import * as Xattrs from "../protocol/xattrs.ts";
 import type { Method } from "../rpc/method.ts";
 import { Collector } from "./collector.ts";
 import { Cuts } from "./cuts.ts";
@@ -16,15 +19,23 @@ import { type Birth, formatOnce, make, setattr, symlink } from "./inodes.ts";
 import { Layouts } from "./layouts.ts";
 import { link, rename, rmdir, unlink } from "./links.ts";
 import { getattr, lookup, readdir, readlink, resolve } from "./lookups.ts";
+import { measure } from "./measuring.ts";
 import type { MetaHost, Namespace } from "./namespace.ts";
+import { finishRazings, removeTree } from "./razing.ts";
+import { listTrash, purge, restore } from "./restoring.ts";
 import { Results, requestClock } from "./results.ts";
 import { SessionWatch } from "./sessions.ts";
 import { Store } from "./store.ts";
 import { surveyChain } from "./survey.ts";
+import { TrashKeeper } from "./trash-keeper.ts";
+import { sumUsage } from "./usage.ts";
+import { getXattr, listXattrs, setXattr } from "./xattrs.ts";
 
 export interface MetaSettings {
   /** Given to the root when the file system is made. */
   readonly layout: Meta.DirectoryLayout;
+  /** Likewise. */
+  readonly trashMs: number;
   /** The pause between rounds of each background job. */
   readonly roundMs: number;
   readonly sessionExpiryMs: number;
@@ -36,6 +47,7 @@ export interface MetaSettings {
 
 export const DEFAULT_SETTINGS: MetaSettings = {
   layout: { table: DEFAULT_TABLE, chunkSize: MiB, stripe: 16 },
+  trashMs: Trees.DEFAULT_TRASH_MS,
   roundMs: 1000,
   sessionExpiryMs: Meta.SESSION_EXPIRY_MS,
   resultRetentionMs: 3 * DEFAULT_PATIENCE_MS,
@@ -50,6 +62,7 @@ export interface Surroundings {
   table(id: number): ChainTable | undefined;
   /** Whether this service does the background work. If several think so, they only waste effort. */
   onDuty(): boolean;
+  space?(): Promise<Space>;
   /** For a store that is a single copy: resolves once every commit so far has reached its second one. */
   secured?(): Promise<void>;
 }
@@ -66,6 +79,7 @@ export class Metadata {
   readonly #layouts: Layouts;
   readonly #results: Results;
   readonly #cuts: Cuts;
+  readonly #trash: TrashKeeper;
   readonly #jobs: Timer[];
   #closed = false;
 
@@ -77,7 +91,7 @@ export class Metadata {
   ): Promise<Metadata> {
     const settings = { ...DEFAULT_SETTINGS, ...tuning };
     const store = new Store(host, kv, async () => around.secured?.());
-    await store.run((space) => formatOnce(space, around.cluster, settings.layout));
+    await store.run((space) => formatOnce(space, around.cluster, settings));
     return new Metadata(store, around, settings);
   }
 
@@ -88,9 +102,14 @@ export class Metadata {
     this.#cuts = new Cuts(store, around.chains, this.#layouts);
     const collector = new Collector(store, around.chains, this.#layouts, settings.fenceLingerMs);
     const sessions = new SessionWatch(store, Math.ceil(settings.sessionExpiryMs / settings.roundMs));
+    const space = async () => (await around.space?.()) ?? { capacity: 0, used: 0, available: 0 };
+    this.#trash = new TrashKeeper(store, collector, space);
     const jobs = {
       sessions: () => sessions.round(),
       cuts: () => this.#cuts.finishAll(),
+      usage: () => sumUsage(store),
+      trees: () => finishRazings(store),
+      trash: () => this.#trash.round(),
       chunks: () => collector.collectDeleted(),
       fences: () => collector.collectBuried(),
       results: async () => {
@@ -127,7 +146,23 @@ export class Metadata {
 
     handle(Meta.surveyChain, (request) => surveyChain(store, this.#layouts, request));
 
-    once(Meta.setattr, (space, request) => setattr(space, request, this.#layouts));
+    plain(Xattrs.getXattr, getXattr);
+    plain(Xattrs.listXattrs, listXattrs);
+    once(Xattrs.setXattr, setXattr);
+
+    handle(Trees.usage, (request) => measure(store, request));
+    handle(Trees.makeRoom, async () => ({ freed: await this.#trash.makeRoom() }));
+    plain(Trees.listTrash, listTrash);
+    once(Trees.removeTree, removeTree);
+    once(Trees.restore, restore);
+    once(Trees.purge, purge);
+
+    handle(Meta.setattr, async (request) => {
+      const inode = await this.#results.once(request.id, Meta.Inode, (space) => setattr(space, request, this.#layouts));
+      // A new quota knows nothing of what is pending below it.
+      if (request.quota !== undefined) await sumUsage(store);
+      return inode;
+    });
     once(Meta.sync, sync);
     once(Meta.link, link);
     once(Meta.unlink, unlink);
@@ -194,7 +229,7 @@ export class Metadata {
     }
   }
 
-  #schedule(name: string, job: () => Promise<void>, around: Surroundings, roundMs: number): Timer {
+  #schedule(name: string, job: () => Promise<unknown>, around: Surroundings, roundMs: number): Timer {
     const { clock, log, metrics } = this.#store.host;
     let failing = false;
     return every(clock, roundMs, async () => {

@@ -2,7 +2,7 @@ import { type ByteString, decodeUtf8, fromByteString } from "../core/bytes.ts";
 import { Fault, must } from "../core/errors.ts";
 import { decode, encode, type Layout } from "../core/layout.ts";
 import { type Reads, readCounter, type Transaction } from "../kv/kv.ts";
-import { type Inode, MAX_PATH_STEPS, type Step, Time, timeFromMs } from "../protocol/meta.ts";
+import { type Inode, MAX_PATH_STEPS, ROOT_INODE, type Step, Time, timeFromMs } from "../protocol/meta.ts";
 import type { Host } from "../sys/host.ts";
 import { checkCount, checkName, checkSession } from "./checks.ts";
 import {
@@ -13,6 +13,7 @@ import {
   inodeKey,
   sessionKey,
   subdirectoriesKey,
+  xattrKey,
 } from "./records.ts";
 
 export type MetaHost = Pick<Host, "clock" | "random" | "log" | "metrics">;
@@ -28,6 +29,10 @@ const TOKEN_LENGTH = 8;
 export class Namespace {
   readonly host: MetaHost;
   readonly kv: Transaction;
+  /** By inode, each that was read as it was stored, and as it is now. */
+  readonly inodes = new Map<number, { readonly before: InodeRecord | undefined; after: InodeRecord | undefined }>();
+  /** Lets it pass a quota, for bytes that are already on the chains. */
+  overdraws = false;
   #now: Time | undefined;
 
   constructor(host: MetaHost, kv: Transaction) {
@@ -50,10 +55,25 @@ export class Namespace {
     this.kv.set(key, encode(layout, value));
   }
 
+  /** Also finds one that only the trash keeps. An inode that is not new must come from here before it is saved. */
+  async find(id: number): Promise<InodeRecord | undefined> {
+    if (!this.inodes.has(id)) {
+      const value = await this.kv.get(inodeKey(id));
+      const before = value && decode(InodeRecord, value);
+      if (!this.inodes.has(id)) this.inodes.set(id, { before, after: before });
+    }
+    return this.inodes.get(id)?.after;
+  }
+
   async load(id: number): Promise<InodeRecord> {
-    const value = await this.kv.get(inodeKey(id));
-    if (value === undefined) throw new Fault("StaleFile", "the file or directory has been deleted");
-    return decode(InodeRecord, value);
+    const record = await this.find(id);
+    if (record === undefined || (record.inode.nlink === 0 && record.handles === 0)) throw deleted();
+    return record;
+  }
+
+  /** As stored, and without conflict. It must exist. */
+  async peek(id: number): Promise<InodeRecord> {
+    return must(await this.read(InodeRecord, inodeKey(id), this.kv.snapshot));
   }
 
   async loadDirectory(id: number): Promise<Inode> {
@@ -62,9 +82,35 @@ export class Namespace {
     return inode;
   }
 
+  /** For a change to its entries, which must not land in a tree that has been removed. */
+  async loadParent(id: number): Promise<Inode> {
+    const inode = await this.loadDirectory(id);
+    if ((await this.lineage(id)).some(({ removal }) => removal !== undefined)) throw deleted();
+    return inode;
+  }
+
+  /** A directory and all above it, nearest first, whether in the trash or not. Empty if it is gone for good. */
+  async lineage(directory: number): Promise<InodeRecord[]> {
+    const records: InodeRecord[] = [];
+    for (let at = await this.find(directory); at !== undefined;) {
+      records.push(at);
+      at = at.inode.id === ROOT_INODE ? undefined : await this.find(at.home.parent);
+    }
+    return records;
+  }
+
   save(record: InodeRecord): InodeRecord {
     this.write(InodeRecord, inodeKey(record.inode.id), record);
+    this.#note(record.inode.id, record);
     return record;
+  }
+
+  /** Drops an inode's record, and the keys that go with it. */
+  erase({ id, type, xattrBytes }: Inode): void {
+    this.kv.clear(inodeKey(id));
+    this.#note(id, undefined);
+    if (xattrBytes > 0) this.kv.clearRange(xattrKey(id, ""), xattrKey(id + 1, ""));
+    if (type === "directory") for (const key of [entriesChangedKey(id), subdirectoriesKey(id)]) this.kv.clear(key);
   }
 
   /** Completes a stored inode for a client: a directory's times and link count lie outside its record. */
@@ -116,6 +162,10 @@ export class Namespace {
     this.kv.set(sessionKey(session), fromByteString(this.host.random.bytes(TOKEN_LENGTH)));
   }
 
+  #note(id: number, after: InodeRecord | undefined): void {
+    this.inodes.set(id, { before: this.inodes.get(id)?.before, after });
+  }
+
   #entriesChanged(directory: number, subdirectories: number): void {
     this.write(Time, entriesChangedKey(directory), this.now);
     if (subdirectories !== 0) this.kv.add(subdirectoriesKey(directory), subdirectories);
@@ -131,7 +181,7 @@ function later(a: Time, b: Time): Time {
 }
 
 /** Quoted, so that a name with a line break still gives a message of one line. */
-function quoted(name: ByteString): string {
+export function quoted(name: ByteString): string {
   return JSON.stringify(decodeUtf8(name));
 }
 
@@ -139,3 +189,5 @@ export const notFound = (name: ByteString): Fault => new Fault("NotFound", `${qu
 export const exists = (name: ByteString): Fault => new Fault("Exists", `${quoted(name)} already exists`);
 export const notDirectory = (): Fault => new Fault("NotDirectory", "not a directory");
 export const isDirectory = (): Fault => new Fault("IsDirectory", "is a directory");
+export const notEmpty = (): Fault => new Fault("NotEmpty", "the directory is not empty");
+const deleted = (): Fault => new Fault("StaleFile", "the file or directory has been deleted");

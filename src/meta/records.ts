@@ -2,7 +2,8 @@
 import { type ByteString, ordered64, readOrdered } from "../core/bytes.ts";
 import { bool, byteString, bytes, oneOf, optional, struct, text, u32, u53, union, type Value } from "../core/layout.ts";
 import { FileLayout } from "../placement/stripe.ts";
-import { INODE_TYPES, Inode, type RequestId } from "../protocol/meta.ts";
+import { INODE_TYPES, Inode, place, type RequestId } from "../protocol/meta.ts";
+import { Caller } from "../protocol/trees.ts";
 
 /** A u32, raised with any change to this file or to the layouts that it borrows. */
 export const FORMAT_KEY = "FRMT";
@@ -45,6 +46,12 @@ export type Cut = Value<typeof Cut>;
 /** A file with no writer, no cut and not `ragged` has no byte past its length, on any chain. */
 export const InodeRecord = struct({
   inode: Inode,
+  /** The name at which it counts towards usage, or its last one. A directory has no other. */
+  home: struct(place),
+  /** How many items of the trash keep it alive. */
+  trashed: u32,
+  /** Present for a directory in the trash: when its item was made, and in which sweep. */
+  removal: optional(struct({ at: u53, sweep: byteString })),
   /** How many handles keep it alive, writers included. */
   handles: u32,
   /** A symlink's. */
@@ -74,6 +81,61 @@ export const EntryRecord = struct({ id: u53, type: oneOf(INODE_TYPES) });
 export type EntryRecord = Value<typeof EntryRecord>;
 
 export const entryKey = (directory: number, name: ByteString): ByteString => `DENT${ordered64(directory)}${name}`;
+
+/** Lists the names of an inode other than its home. The value is empty. */
+export const otherNamesPrefix = (inode: number): ByteString => `LINK${ordered64(inode)}`;
+export const otherNameKey = (inode: number, parent: number, name: ByteString): ByteString =>
+  otherNamesPrefix(inode) + ordered64(parent) + name;
+
+export function parseOtherNameKey(key: ByteString): { parent: number; name: ByteString } {
+  const at = PREFIX_LENGTH + NUMBER_LENGTH;
+  return { parent: readOrdered(key, at, NUMBER_LENGTH), name: key.slice(at + NUMBER_LENGTH) };
+}
+
+/** The value is the attribute's. The empty name holds a `byteString` of all the others, each with a zero byte. */
+export const xattrKey = (inode: number, name: ByteString): ByteString => `XATR${ordered64(inode)}${name}`;
+
+// Three counters for each measure of a directory's usage. See `usage.ts`.
+export const MEASURES = { bytes: "b", inodes: "i" } as const;
+export type Measure = keyof typeof MEASURES;
+/** All that lies below it, bar what is still pending there. */
+export const TOTAL = "SUMS";
+/** For a directory with a quota: all that is pending below it. These sort just before the pending ones. */
+export const RECENT = "USE0";
+/** Changes to its own entries that no total has yet. */
+export const PENDING = "USE1";
+export type UsageCounter = typeof TOTAL | typeof RECENT | typeof PENDING;
+export const usageKey = (counter: UsageCounter, directory: number, measure: Measure): ByteString =>
+  counter + ordered64(directory) + MEASURES[measure];
+
+/** A deleted name. `keptUntil` is zero for a directory whose time is up, and that waits for what was in it. */
+export const TrashRecord = struct({
+  ...place,
+  inode: u53,
+  removedAt: u53,
+  keptUntil: u53,
+  remover: u32,
+  sweep: byteString,
+});
+export type TrashRecord = Value<typeof TrashRecord>;
+
+export const TRASH = "GONE";
+export const trashPrefix = (parent: number, name?: ByteString): ByteString =>
+  TRASH + ordered64(parent) + (name === undefined ? "" : `${name}\0`);
+export const trashKey = (parent: number, name: ByteString, removedAt: number): ByteString =>
+  trashPrefix(parent, name) + ordered64(removedAt);
+
+/** Lists the items of the trash in the order that they end. The value is empty. */
+export const DUE = "DUES";
+export const dueKey = (keptUntil: number, item: ByteString): ByteString => DUE + ordered64(keptUntil) + item;
+export const itemOfDueKey = (key: ByteString): ByteString => key.slice(PREFIX_LENGTH + NUMBER_LENGTH);
+
+/** A directory that is being emptied for `caller`. The entries up to `after` are done. */
+export const Razing = struct({ caller: Caller, sweep: byteString, after: byteString });
+export type Razing = Value<typeof Razing>;
+
+export const RAZINGS = "RAZE";
+export const razingKey = (directory: number): ByteString => RAZINGS + ordered64(directory);
 
 /** The value is a random token, replaced at each sign of life. */
 export const SESSIONS = "SESS";

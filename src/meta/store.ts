@@ -4,6 +4,7 @@ import { u53 } from "../core/layout.ts";
 import { type Kv, type Pair, transact } from "../kv/kv.ts";
 import { type MetaHost, Namespace } from "./namespace.ts";
 import { NEXT_INODE_KEY } from "./records.ts";
+import { bookUsage } from "./usage.ts";
 
 /** Ids are reserved this many at a time. Those that a service has not used when it stops are skipped for good. */
 const INODES_PER_RESERVATION = 4096;
@@ -26,7 +27,12 @@ export class Store {
 
   /** As `transact`, so `body` may run more than once. */
   run<T>(body: (space: Namespace) => Promise<T>): Promise<T> {
-    return transact(this.host, this.#kv, (transaction) => body(new Namespace(this.host, transaction)));
+    return transact(this.host, this.#kv, async (transaction) => {
+      const space = new Namespace(this.host, transaction);
+      const result = await body(space);
+      await bookUsage(space);
+      return result;
+    });
   }
 
   /** Walks a range, with a transaction for each page. No page is empty. */

@@ -62,7 +62,7 @@ async function ofInode(
 
 function revokeNow(store: Store, key: ByteString): Promise<InodeRecord | undefined> {
   return store.run(async (space) => {
-    const record = await space.read(InodeRecord, key);
+    const record = await space.find(leadingNumber(key));
     return record && space.save(revokeWriters(space, record));
   });
 }

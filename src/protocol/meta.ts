@@ -16,6 +16,9 @@
  * alone `fsync` needs no request, and the new mtime goes with a later `sync`. Never report an end while a write below
  * it is under way. If a write failed, or was never reported, release the handle as `abandoned`.
  *
+ * Quotas. A write that would end past the `allowance` of the last reply needs a `sync` first, which reports the length
+ * so far and names the end that is `wanted`. If the allowance still falls short, the write fails with `QuotaExceeded`.
+ *
  * Holes. An absent or short chunk below the length reads as zeros only if a read-only `open` sent after the read shows
  * the same generation, and a length that still covers it. With another generation, read again.
  */
@@ -66,6 +69,20 @@ export type InodeType = (typeof INODE_TYPES)[number];
 export const DirectoryLayout = struct({ table: u32, chunkSize: u32, stripe: u32 });
 export type DirectoryLayout = Value<typeof DirectoryLayout>;
 
+/** The most that a directory may hold, at any depth. Bytes are files' lengths. What is absent has no limit. */
+export const Quota = struct({ bytes: optional(u53), inodes: optional(u53) });
+export type Quota = Value<typeof Quota>;
+
+export const DirectoryState = struct({
+  /** The root is its own parent. */
+  parent: u53,
+  layout: DirectoryLayout,
+  quota: optional(Quota),
+  /** How long the trash keeps what is deleted at any depth. If absent, the parent decides. The root always has it. */
+  trashMs: optional(u53),
+});
+export type DirectoryState = Value<typeof DirectoryState>;
+
 export const FileState = struct({
   /** The `FileLayout` of `placement/stripe.ts`. It never changes. */
   layout: struct({ table: u32, chunkSize: u32, stripe: u32, first: u32, shuffle: u8, seed: u32 }),
@@ -103,8 +120,12 @@ export const Inode = struct({
   rdev: u32,
   /** Present for exactly the type "file". */
   file: optional(FileState),
-  /** Present for exactly the type "directory". The root is its own parent. */
-  directory: optional(struct({ parent: u53, layout: DirectoryLayout })),
+  /** Present for exactly the type "directory". */
+  directory: optional(DirectoryState),
+  /** The size of its extended attributes, names included. Zero if it has none. */
+  xattrBytes: u32,
+  /** Only in replies that prove a write handle, and under a quota: the length past which the writer must `sync` again. */
+  allowance: optional(u53),
 });
 export type Inode = Value<typeof Inode>;
 
@@ -135,7 +156,7 @@ const via = list(Step);
  */
 const quiet = list(u53);
 
-const place = { parent: u53, name: byteString };
+export const place = { parent: u53, name: byteString };
 /** `mode` has had the umask applied. A setgid parent overrides `gid`. */
 const newEntry = { id: RequestId, ...place, mode: u32, uid: u32, gid: u32 };
 
@@ -150,7 +171,13 @@ export type Changed = Value<typeof Changed>;
 export const Hold = struct({ handle: u53, only: optional(list(u53)) });
 export type Hold = Value<typeof Hold>;
 
-function metaMethod<Request, Response>(
+/** Who deletes a name. They may restore it, and what one process deleted in a directory comes back with the directory. */
+export const Remover = struct({ uid: u32, process: u32 });
+export type Remover = Value<typeof Remover>;
+/** If absent, root does, and the whole session counts as one process. */
+const remover = optional(Remover);
+
+export function metaMethod<Request, Response>(
   id: number,
   name: string,
   request: Layout<Request>,
@@ -192,8 +219,12 @@ export const setattr = metaMethod(
     gid: optional(u32),
     atime: optional(Time),
     mtime: optional(Time),
-    /** For a directory. */
+    /** The rest are for a directory. */
     layout: optional(DirectoryLayout),
+    /** One with no limit removes the quota. */
+    quota: optional(Quota),
+    /** Without `ms`, the parent decides again. */
+    trash: optional(struct({ ms: optional(u53) })),
   }),
   Inode,
 );
@@ -234,6 +265,8 @@ export const sync = metaMethod(
     mtime: optional(Time),
     /** Asks for a `width` of at least this. */
     width: optional(u32),
+    /** Asks for an `allowance` of at least this. */
+    wanted: optional(u53),
     /** Also releases the handle, in the same commit. */
     close: bool,
   }),
@@ -279,10 +312,18 @@ export const readdir = metaMethod(
 export const RENAME_MODES = ["replace", "noreplace", "exchange"] as const;
 export type RenameMode = (typeof RENAME_MODES)[number];
 
+/** Like `link`, it fails with `CrossesQuota` unless the same quota is the nearest at both places. */
 export const rename = metaMethod(
   0x40c,
   "rename",
-  struct({ id: RequestId, from: struct(place), to: struct(place), mode: oneOf(RENAME_MODES), hold: optional(Hold) }),
+  struct({
+    id: RequestId,
+    from: struct(place),
+    to: struct(place),
+    mode: oneOf(RENAME_MODES),
+    hold: optional(Hold),
+    remover,
+  }),
   struct({
     inode: Inode,
     /** What was at `to`, as the rename left it. */
@@ -297,11 +338,11 @@ export const rename = metaMethod(
 export const unlink = metaMethod(
   0x40d,
   "unlink",
-  struct({ id: RequestId, ...place, hold: optional(Hold) }),
+  struct({ id: RequestId, ...place, hold: optional(Hold), remover }),
   struct({ inode: Inode, parent: Inode, held: bool }),
 );
 
-export const rmdir = metaMethod(0x40e, "rmdir", struct({ id: RequestId, ...place }), Changed);
+export const rmdir = metaMethod(0x40e, "rmdir", struct({ id: RequestId, ...place, remover }), Changed);
 
 export const link = metaMethod(0x40f, "link", struct({ id: RequestId, inode: u53, ...place }), Changed);
 

@@ -12,7 +12,7 @@ export function seeds(count: number) {
 /** Runs `script` in a simulated cluster with more chains than a new file may use. */
 export async function simulate(seed: number, script) {
   const world = new World(seed);
-  const sim = await SimCluster.start(world, { metas: 2, chainsPerDisk: 20, meta: { layout: LAYOUT } });
+  const sim = await SimCluster.start(world, { metas: 2, chainsPerDisk: 20, meta: { layout: LAYOUT, trashMs: 0 } });
   let clients = 0;
   const join = async (options: ClientOptions = {}) => tap(await sim.connect(`client-${++clients}`, options));
   await world.run(() => script({ world, sim, join }));

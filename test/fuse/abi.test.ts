@@ -14,6 +14,7 @@ const PREFIXES = {
   FOPEN: "FOPEN_",
   WRITE: "FUSE_WRITE_",
   RENAME: "RENAME_",
+  XATTR: "XATTR_",
 };
 
 function claims() {
@@ -24,8 +25,9 @@ function claims() {
       .filter(([field]) => !field.startsWith("_"))
       .map(([field, value]) => {
         if (name in PREFIXES) return `${PREFIXES[name]}${field} == ${value}`;
-        // INIT has grown since the oldest kernel that we serve, and only its beginning is read.
-        if (field === "SIZE") return `sizeof(${type}) ${name === "INIT_IN" ? ">=" : "=="} ${value}`;
+        // These have grown since the oldest kernel that we serve, and only their beginning is read.
+        if (field === "SIZE")
+          return `sizeof(${type}) ${["INIT_IN", "SETXATTR_IN"].includes(name) ? ">=" : "=="} ${value}`;
         return `offsetof(${type}, ${field}) == ${value}`;
       });
   });
@@ -34,7 +36,7 @@ function claims() {
 test("every layout and constant agrees with the kernel's header", (context) => {
   const present = existsSync("/usr/include/linux/fuse.h") && spawnSync("cc", ["--version"]).status === 0;
   needs(context, "a C compiler and the kernel's headers", present);
-  const includes = ["stddef.h", "linux/fs.h", "linux/fuse.h"].map((header) => `#include <${header}>`);
+  const includes = ["stddef.h", "linux/fs.h", "linux/fuse.h", "linux/xattr.h"].map((header) => `#include <${header}>`);
   const input = [...includes, ...claims().map((claim) => `_Static_assert(${claim}, "${claim}");`)].join("\n");
   expect(claims().length).toBeGreaterThan(150);
   const compiled = spawnSync("cc", ["-fsyntax-only", "-xc", "-"], { input, encoding: "utf8" });

@@ -167,6 +167,7 @@ test("a retry gets the first answer, success or refusal, until it is too old to 
 test("a service's clock that leaps ahead and back shuts no one out", () =>
   onRig(async ({ world, services, store }, client) => {
     await client.mkdir("before");
+    await world.sleep(3000);
     const commits = store.commits;
     services[0].process.wallOffsetMs = 1e9;
     await world.sleep(3000);

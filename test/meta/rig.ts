@@ -21,7 +21,12 @@ export class Rig {
   constructor(seed = 1, settings = {}) {
     this.world = new World(seed);
     this.store = new FakeKv();
-    this.settings = { layout: { table: 1, chunkSize: CHUNK, stripe: 4 }, fenceLingerMs: 100_000, ...settings };
+    this.settings = {
+      layout: { table: 1, chunkSize: CHUNK, stripe: 4 },
+      fenceLingerMs: 100_000,
+      trashMs: 0,
+      ...settings,
+    };
   }
 
   async start(cluster = "test") {

@@ -9,7 +9,7 @@ const FENCE_LINGER_MS = 10_000;
 
 async function start(seed = 1) {
   const world = new World(seed);
-  const cluster = await SimCluster.start(world, { metas: 2, meta: { fenceLingerMs: FENCE_LINGER_MS } });
+  const cluster = await SimCluster.start(world, { metas: 2, meta: { fenceLingerMs: FENCE_LINGER_MS, trashMs: 2000 } });
   /** The keys of files' chunks and fences, on every chain. */
   const stored = async () => {
     const lists = cluster.routing.chains.map(({ id }) => cluster.observer.chains.list(id, "F", "H", 1000));

@@ -50,7 +50,11 @@ function drawShape(random: SeededRandom): Partial<Shape> {
       hungDiskMs: 6000,
       replacementCheckMs: 500,
     },
-    meta: { sessionExpiryMs: SESSION_EXPIRY_MS, ...(forgetful && { resultRetentionMs: 3000, fenceLingerMs: 3000 }) },
+    meta: {
+      sessionExpiryMs: SESSION_EXPIRY_MS,
+      trashMs: random.pick([0, 2000, 8000]),
+      ...(forgetful && { resultRetentionMs: 3000, fenceLingerMs: 3000 }),
+    },
     sizes: { smallBytes: random.pick([KiB, 8 * KiB]) },
   };
 }

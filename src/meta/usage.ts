@@ -1,0 +1,93 @@
+/**
+ * Keeps what each directory holds, at any depth. A change adds to the pending counters of its own directory, without
+ * reading them, and the background adds those to the totals above. So changes share no counter that they could
+ * conflict on, and a quota can be set on any directory at once.
+ *
+ * A directory's total is part of its parent's total or pending counter exactly while the directory has a name.
+ */
+import { type ByteString, keyAfter, prefixEnd } from "../core/bytes.ts";
+import { must } from "../core/errors.ts";
+import { readCounter } from "../kv/kv.ts";
+import type { Usage } from "../protocol/trees.ts";
+import type { Namespace } from "./namespace.ts";
+import { checkQuota } from "./quotas.ts";
+import { type InodeRecord, leadingNumber, MEASURES, PENDING, RECENT, TOTAL, usageKey } from "./records.ts";
+import type { Store } from "./store.ts";
+import { addUsage, BOTH_MEASURES, readUsage, Tally } from "./tally.ts";
+
+const COUNTERS_PER_TRANSACTION = 512;
+
+/** Ends every transaction: books what it did to inodes. Fails if that takes a directory past its quota. */
+export async function bookUsage(space: Namespace): Promise<void> {
+  const changes = new Tally();
+  for (const [id, { before, after }] of space.inodes) {
+    if (before === after) continue;
+    const [from, to] = [homeOf(before), homeOf(after)];
+    if (from !== to && before?.inode.type === "directory") {
+      const total = await readUsage(space.kv, TOTAL, id);
+      changes.add(from, total, -1).add(to, total);
+    }
+    if (before !== undefined) changes.add(from, weightOf(before), -1);
+    if (after !== undefined) changes.add(to, weightOf(after));
+    else if (before?.inode.type === "directory") {
+      for (const measure of BOTH_MEASURES) space.kv.clear(usageKey(TOTAL, id, measure));
+    }
+  }
+
+  const underQuotas = new Tally();
+  for (const [directory, change] of changes) {
+    addUsage(space.kv, PENDING, directory, change);
+    for (const { inode } of await countedIn(space, directory)) {
+      if (inode.directory?.quota !== undefined) underQuotas.add(inode.id, change);
+    }
+  }
+  for (const [directory, change] of underQuotas) {
+    if (!space.overdraws) await checkQuota(space, must(await space.find(directory)).inode, change);
+    addUsage(space.kv, RECENT, directory, change);
+  }
+}
+
+/** Brings the totals up to the changes made so far. Two at once may add a change twice, but then it is pending again. */
+export async function sumUsage(store: Store): Promise<void> {
+  for (let from: ByteString | undefined = RECENT; from !== undefined;) {
+    const start: ByteString = from;
+    from = await store.run((space) => sumSome(space, start));
+  }
+}
+
+/** What an inode itself adds to its directory. */
+export function weightOf({ inode, cut }: InodeRecord): Usage {
+  return { bytes: inode.type === "file" ? (cut ?? inode).length : 0, inodes: 1 };
+}
+
+async function sumSome(space: Namespace, from: ByteString): Promise<ByteString | undefined> {
+  const pairs = await space.kv.snapshot.range(from, prefixEnd(PENDING), COUNTERS_PER_TRANSACTION);
+  const totals = new Tally();
+  for (const { key, value } of pairs) {
+    const amount = readCounter(value);
+    if (amount === 0) {
+      // Read again, so that a change which comes first is not cleared with it.
+      await space.kv.get(key);
+      space.kv.clear(key);
+      continue;
+    }
+    space.kv.add(key, -amount);
+    if (key.startsWith(RECENT)) continue;
+    const change = key.endsWith(MEASURES.bytes) ? { bytes: amount, inodes: 0 } : { bytes: 0, inodes: amount };
+    for (const { inode } of await countedIn(space, leadingNumber(key))) totals.add(inode.id, change);
+  }
+  for (const [directory, change] of totals) addUsage(space.kv, TOTAL, directory, change);
+  return pairs.length < COUNTERS_PER_TRANSACTION ? undefined : keyAfter(must(pairs.at(-1)).key);
+}
+
+/** The directories whose totals include this one's entries. */
+async function countedIn(space: Namespace, directory: number): Promise<InodeRecord[]> {
+  const lineage = await space.lineage(directory);
+  const removed = lineage.findIndex(({ removal }) => removal !== undefined);
+  return removed < 0 ? lineage : lineage.slice(0, removed + 1);
+}
+
+/** The directory that an inode counts in, if any. */
+function homeOf(record: InodeRecord | undefined): number | undefined {
+  return record !== undefined && record.inode.nlink > 0 && record.home.name !== "" ? record.home.parent : undefined;
+}
