@@ -31,6 +31,7 @@ export class Namespace {
   readonly kv: Transaction;
   /** By inode, each that was read as it was stored, and as it is now. */
   readonly inodes = new Map<number, { readonly before: InodeRecord | undefined; after: InodeRecord | undefined }>();
+  changedInodes = false;
   /** Lets it pass a quota, for bytes that are already on the chains. */
   overdraws = false;
   #now: Time | undefined;
@@ -163,6 +164,7 @@ export class Namespace {
   }
 
   #note(id: number, after: InodeRecord | undefined): void {
+    this.changedInodes = true;
     this.inodes.set(id, { before: this.inodes.get(id)?.before, after });
   }
 

@@ -30,7 +30,7 @@ export class Store {
     return transact(this.host, this.#kv, async (transaction) => {
       const space = new Namespace(this.host, transaction);
       const result = await body(space);
-      await bookUsage(space);
+      if (space.changedInodes) await bookUsage(space);
       return result;
     });
   }

@@ -17,15 +17,18 @@ import { addUsage, BOTH_MEASURES, readUsage, Tally } from "./tally.ts";
 
 const COUNTERS_PER_TRANSACTION = 512;
 
-/** Ends every transaction: books what it did to inodes. Fails if that takes a directory past its quota. */
+/** Ends a transaction: books what it did to inodes. Fails if that takes a directory past its quota. */
 export async function bookUsage(space: Namespace): Promise<void> {
   const changes = new Tally();
+  const carried = new Tally();
   for (const [id, { before, after }] of space.inodes) {
     if (before === after) continue;
     const [from, to] = [homeOf(before), homeOf(after)];
     if (from !== to && before?.inode.type === "directory") {
       const total = await readUsage(space.kv, TOTAL, id);
       changes.add(from, total, -1).add(to, total);
+      const pending = await readUsage(space.kv.snapshot, PENDING, id);
+      carried.add(from, pending, -1).add(to, pending);
     }
     if (before !== undefined) changes.add(from, weightOf(before), -1);
     if (after !== undefined) changes.add(to, weightOf(after));
@@ -34,9 +37,11 @@ export async function bookUsage(space: Namespace): Promise<void> {
     }
   }
 
+  for (const [directory, change] of changes) addUsage(space.kv, PENDING, directory, change);
+
+  // A directory that comes or goes also carries its pending changes into a quota, or out of it.
   const underQuotas = new Tally();
-  for (const [directory, change] of changes) {
-    addUsage(space.kv, PENDING, directory, change);
+  for (const [directory, change] of [...changes, ...carried]) {
     for (const { inode } of await countedIn(space, directory)) {
       if (inode.directory?.quota !== undefined) underQuotas.add(inode.id, change);
     }

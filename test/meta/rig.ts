@@ -2,7 +2,9 @@
 import { sleep } from "../../src/core/clock.ts";
 import { isRetryable } from "../../src/core/errors.ts";
 import { decode, encode } from "../../src/core/layout.ts";
+import { readCounter } from "../../src/kv/kv.ts";
 import { Metadata } from "../../src/meta/metadata.ts";
+import { TOTAL } from "../../src/meta/records.ts";
 import { chunkKey, fenceKey, stripeChains } from "../../src/placement/stripe.ts";
 import { ROOT_INODE, SESSION_ID_LENGTH } from "../../src/protocol/meta.ts";
 import { FakeKv } from "../sim/kv.ts";
@@ -17,6 +19,7 @@ export const AGES_MS = 250_000;
 export class Rig {
   readonly chains = new MemoryChains();
   services = [];
+  space = () => ({ capacity: 1, used: 0, available: 1 });
 
   constructor(seed = 1, settings = {}) {
     this.world = new World(seed);
@@ -38,6 +41,7 @@ export class Rig {
       chains: this.chains.connect((changes) => service.travel(changes)),
       table: (id) => (id === TABLE.id ? TABLE : undefined),
       onDuty: () => true,
+      space: async () => this.space(),
     };
     const metadata = await Metadata.open(host, this.store.connect(host), around, this.settings);
     metadata.serve((method, handler) => service.handlers.set(method.name, { method, handler }));
@@ -57,10 +61,11 @@ export class Rig {
     return decode(method.response, encode(method.response, response));
   }
 
-  /** How many keys the store has under each prefix. */
+  /** How many keys the store has under each prefix, bar totals that are zero. */
   census() {
     const counts = {};
-    for (const { key } of this.store.dump()) counts[key.slice(0, 4)] = (counts[key.slice(0, 4)] ?? 0) + 1;
+    const pairs = this.store.dump().filter(({ key, value }) => !key.startsWith(TOTAL) || readCounter(value) !== 0);
+    for (const { key } of pairs) counts[key.slice(0, 4)] = (counts[key.slice(0, 4)] ?? 0) + 1;
     return counts;
   }
 
