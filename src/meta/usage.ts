@@ -21,9 +21,12 @@ const COUNTERS_PER_TRANSACTION = 512;
 export async function bookUsage(space: Namespace): Promise<void> {
   const changes = new Tally();
   const carried = new Tally();
+  /** What only moves or removes is never refused, whatever counters that lag make of it. */
+  let adds = false;
   for (const [id, { before, after }] of space.inodes) {
     if (before === after) continue;
     const [from, to] = [homeOf(before), homeOf(after)];
+    adds ||= to !== undefined && (from === undefined || weightOf(must(after)).bytes > weightOf(must(before)).bytes);
     if (from !== to && before?.inode.type === "directory") {
       const total = await readUsage(space.kv, TOTAL, id);
       changes.add(from, total, -1).add(to, total);
@@ -47,7 +50,7 @@ export async function bookUsage(space: Namespace): Promise<void> {
     }
   }
   for (const [directory, change] of underQuotas) {
-    if (!space.overdraws) await checkQuota(space, must(await space.find(directory)).inode, change);
+    if (adds && !space.overdraws) await checkQuota(space, must(await space.find(directory)).inode, change);
     addUsage(space.kv, RECENT, directory, change);
   }
 }
