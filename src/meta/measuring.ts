@@ -3,7 +3,7 @@ import type * as Trees from "../protocol/trees.ts";
 import { quotasOf } from "./quotas.ts";
 import { TOTAL } from "./records.ts";
 import type { Store } from "./store.ts";
-import { readUsage, reportable } from "./tally.ts";
+import { readSum } from "./tally.ts";
 import { trashTime } from "./trash.ts";
 import { sumUsage, weightOf } from "./usage.ts";
 
@@ -18,7 +18,7 @@ export async function measure(
     const isDirectory = record.inode.type === "directory";
     const directory = isDirectory ? inode : record.home.parent;
     return {
-      used: isDirectory ? reportable(await readUsage(space.kv, TOTAL, inode)) : weightOf(record),
+      used: isDirectory ? await readSum(space.kv, inode, TOTAL) : weightOf(record),
       quotas: await quotasOf(space, directory),
       trashMs: await trashTime(space, directory),
     };

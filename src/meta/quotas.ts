@@ -5,7 +5,7 @@ import type { Inode } from "../protocol/meta.ts";
 import type { QuotaUsage, Usage } from "../protocol/trees.ts";
 import { type Namespace, quoted } from "./namespace.ts";
 import { type InodeRecord, RECENT, TOTAL } from "./records.ts";
-import { BOTH_MEASURES, readUsage, reportable } from "./tally.ts";
+import { BOTH_MEASURES, readSum } from "./tally.ts";
 
 /** Nothing is set aside for a writer, so each is allowed only a part of what is left, and then has to ask again. */
 const SHARES_OF_ROOM = 8;
@@ -56,8 +56,5 @@ function hasQuota({ inode }: InodeRecord): boolean {
 }
 
 async function quotaUsage(space: Namespace, { id, directory }: Inode): Promise<QuotaUsage> {
-  const { snapshot } = space.kv;
-  const [total, recent] = await Promise.all([readUsage(snapshot, TOTAL, id), readUsage(snapshot, RECENT, id)]);
-  const used = reportable({ bytes: total.bytes + recent.bytes, inodes: total.inodes + recent.inodes });
-  return { directory: id, limit: must(directory?.quota), used };
+  return { directory: id, limit: must(directory?.quota), used: await readSum(space.kv.snapshot, id, TOTAL, RECENT) };
 }

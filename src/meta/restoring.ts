@@ -9,8 +9,8 @@ import { mayAddTo, maySearch, owns } from "./access.ts";
 import { checkCaller, checkCount, checkName } from "./checks.ts";
 import { checkOtherName } from "./names.ts";
 import { exists, type Namespace, type Place } from "./namespace.ts";
-import { type InodeRecord, RAZINGS, TOTAL, TRASH, TrashRecord, trashPrefix } from "./records.ts";
-import { readUsage, reportable } from "./tally.ts";
+import { type InodeRecord, PENDING, RAZINGS, TOTAL, TRASH, TrashRecord, trashPrefix } from "./records.ts";
+import { readSum } from "./tally.ts";
 import { expire, keyOfItem, reinstate } from "./trash.ts";
 import { weightOf } from "./usage.ts";
 
@@ -136,7 +136,7 @@ async function describeItem(space: Namespace, { item, record, lineage }: Seen): 
     key: keyOfItem(item),
     path: [...directories.reverse(), item.name].join("/"),
     type,
-    holds: type === "directory" ? reportable(await readUsage(space.kv, TOTAL, id)) : weightOf(record),
+    holds: type === "directory" ? await readSum(space.kv, id, TOTAL, PENDING) : weightOf(record),
     uid,
     wentWithParent: lineage[0]?.removal?.sweep === item.sweep,
   };

@@ -33,7 +33,12 @@ export function addUsage(kv: Transaction, counter: UsageCounter, directory: numb
   }
 }
 
-/** Counters can pass below zero for a moment, and sparse files can add up to more than a message holds. */
-export function reportable({ bytes, inodes }: Usage): Usage {
-  return { bytes: Math.min(Math.max(0, bytes), Number.MAX_SAFE_INTEGER), inodes: Math.max(0, inodes) };
+/** For a reply. Counters can pass below zero for a moment, and sparse files can add up to more than a message holds. */
+export async function readSum(from: Reads, directory: number, ...counters: UsageCounter[]): Promise<Usage> {
+  const parts = await Promise.all(counters.map((counter) => readUsage(from, counter, directory)));
+  const sum = (measure: Measure): number => {
+    const exact = parts.reduce((all, part) => all + part[measure], 0);
+    return Math.min(Math.max(0, exact), Number.MAX_SAFE_INTEGER);
+  };
+  return { bytes: sum("bytes"), inodes: sum("inodes") };
 }
