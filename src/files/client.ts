@@ -108,7 +108,11 @@ export class FileClient {
       // This client's earlier writes must land before a truncate does.
       const cutNow = truncate && file.writer === undefined;
       const [handle, opened] = await session.acquire((handle) =>
-        service.callOnce(meta.open, (id) => ({ inode, via, write: { id, handle, truncate: cutNow, quiet: [] } })),
+        service.callOnce(
+          meta.open,
+          (id) => ({ inode, via, write: { id, handle, truncate: cutNow, quiet: [] } }),
+          inode,
+        ),
       );
       return this.#newHandle(file, opened, handle, { ...options, truncate: truncate && !cutNow });
     });

@@ -2,6 +2,7 @@ import type { ClusterLink } from "../chain/link.ts";
 import { MiB } from "../core/bytes.ts";
 import { Budget } from "./budget.ts";
 import { MetaClient } from "./meta-client.ts";
+import { Room } from "./room.ts";
 import { Session } from "./session.ts";
 
 const DEFAULTS = {
@@ -23,10 +24,12 @@ export interface FileContext extends Required<FileOptions> {
   readonly meta: MetaClient;
   readonly session: Session;
   readonly budget: Budget;
+  readonly room: Room;
 }
 
 export function makeContext(link: ClusterLink, options: FileOptions): FileContext {
   const sizes = { ...DEFAULTS, ...options };
   const meta = new MetaClient(link);
-  return { ...sizes, link, meta, session: new Session(link.host, meta), budget: new Budget(sizes.dirtyBytes) };
+  const session = new Session(link.host, meta);
+  return { ...sizes, link, meta, session, budget: new Budget(sizes.dirtyBytes), room: new Room(link.host, meta) };
 }

@@ -2,6 +2,7 @@ import type { ClusterLink } from "../chain/link.ts";
 import type { ByteString } from "../core/bytes.ts";
 import { Fault, isFault, isRetryable, must } from "../core/errors.ts";
 import { retry } from "../core/retry.ts";
+import { rendezvous } from "../placement/rendezvous.ts";
 import { type RequestId, renew, SESSION_ID_LENGTH } from "../protocol/meta.ts";
 import type { RoutedNode } from "../protocol/routing.ts";
 import type { Method } from "../rpc/method.ts";
@@ -11,12 +12,19 @@ const FIRST_TIMEOUT_MS = 2500;
 const LONGEST_TIMEOUT_MS = 10_000;
 /** After this long, drift could matter, and the service's clock is read again. */
 const CLOCK_READING_MS = 600_000;
+/** How long the files of a service that failed this client go to others. */
+const SHUN_MS = 30_000;
 
-/** Calls whichever metadata service answers. It stays with one until that fails. */
+/**
+ * Calls whichever metadata service answers. It stays with one until that fails. A call with a `home`, which is an
+ * inode, goes to the service that all clients pick for that file, so that their updates meet in one process.
+ */
 export class MetaClient {
   readonly session: ByteString;
   readonly #link: ClusterLink;
   #service: RoutedNode | undefined;
+  /** By service, when it last failed a call. */
+  readonly #failedAt = new Map<string, number>();
   #sequence = 0;
   #clockReadAt = Number.NEGATIVE_INFINITY;
   #clockReading = 0;
@@ -29,16 +37,17 @@ export class MetaClient {
   }
 
   /** For a request that is safe to repeat. */
-  call<Request, Response>(method: Method<Request, Response>, request: Request): Promise<Response> {
+  call<Request, Response>(method: Method<Request, Response>, request: Request, home?: number): Promise<Response> {
     const { host, caller, patienceMs } = this.#link;
     let timeoutMs = FIRST_TIMEOUT_MS;
     return retry(host.clock, patienceMs, "the metadata service", async () => {
-      const service = this.#choose();
+      if (this.#closed) throw closedClient();
+      const service = home === undefined ? this.#choose() : this.#homeOf(home);
       try {
         return await caller.call(service.address, method, request, { timeoutMs });
       } catch (error) {
         if (isFault(error, "Timeout")) timeoutMs = Math.min(2 * timeoutMs, LONGEST_TIMEOUT_MS);
-        if (isRetryable(error) && this.#service === service) this.#leave(service);
+        if (isRetryable(error)) this.#leave(service);
         throw error;
       }
     });
@@ -48,14 +57,16 @@ export class MetaClient {
   mutate<Request extends { readonly id: RequestId }, Response>(
     method: Method<Request, Response>,
     request: Omit<Request, "id">,
+    home?: number,
   ): Promise<Response> {
-    return this.callOnce(method, (id) => ({ ...request, id }) as Request);
+    return this.callOnce(method, (id) => ({ ...request, id }) as Request, home);
   }
 
   /** As `mutate`, for a request that keeps its id elsewhere. */
   async callOnce<Request, Response>(
     method: Method<Request, Response>,
     request: (id: RequestId) => Request,
+    home?: number,
   ): Promise<Response> {
     const { clock } = this.#link.host;
     if (clock.now() - this.#clockReadAt > CLOCK_READING_MS) {
@@ -66,7 +77,7 @@ export class MetaClient {
     }
     const issuedAt = Math.floor(this.#clockReading + clock.now() - this.#clockReadAt);
     try {
-      return await this.call(method, request({ session: this.session, sequence: ++this.#sequence, issuedAt }));
+      return await this.call(method, request({ session: this.session, sequence: ++this.#sequence, issuedAt }), home);
     } catch (error) {
       // The service's clock may have been set.
       if (isFault(error, "OutcomeUnknown")) this.#clockReadAt = Number.NEGATIVE_INFINITY;
@@ -87,7 +98,6 @@ export class MetaClient {
   }
 
   #choose(): RoutedNode {
-    if (this.#closed) throw closedClient();
     const { routing, host } = this.#link;
     const known = this.#service;
     if (known !== undefined && known.state === "up" && routing.node(known.id) === known) return known;
@@ -97,7 +107,15 @@ export class MetaClient {
     return this.#service;
   }
 
+  #homeOf(inode: number): RoutedNode {
+    const since = this.#link.host.clock.now() - SHUN_MS;
+    const trusted = this.#candidates().filter(({ id }) => (this.#failedAt.get(id) ?? since) <= since);
+    return trusted.length > 0 ? rendezvous(inode, trusted) : this.#choose();
+  }
+
   #leave(service: RoutedNode): void {
+    this.#failedAt.set(service.id, this.#link.host.clock.now());
+    if (this.#service !== service) return;
     const services = this.#candidates();
     this.#service = services[(services.findIndex(({ id }) => id === service.id) + 1) % services.length];
     this.#link.host.metrics.count("meta_failover");

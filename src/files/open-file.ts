@@ -56,7 +56,9 @@ export class OpenFile {
   }
 
   learn(inode: FileInode): void {
-    this.committed = catchUpInode(inode, this.committed);
+    // What a reply tells one handle is no attribute of the file.
+    const shared = inode.allowance === undefined ? inode : { ...inode, allowance: undefined };
+    this.committed = catchUpInode(shared, this.committed);
   }
 
   /** As `learn`, and if it shows a truncate, also finds out what became of this client's writes. */
@@ -81,7 +83,7 @@ export class OpenFile {
     while (this.#writer && this.#writer.state !== "ended") {
       if (this.#writer.state === "open") {
         this.#context.session.release(handle, this.id);
-        this.#writer.join();
+        this.#writer.join(inode);
         return this.#writer;
       }
       await this.#writer.gone;
@@ -95,7 +97,7 @@ export class OpenFile {
     if (this.#writer?.state === "open") await this.#writer.truncate(length);
     else
       await this.absorb(
-        expectFile(await this.#context.meta.mutate(meta.truncate, { inode: this.id, length, quiet: [] })),
+        expectFile(await this.#context.meta.mutate(meta.truncate, { inode: this.id, length, quiet: [] }, this.id)),
       );
     return this.attributes();
   }

@@ -44,6 +44,9 @@ export class Writer {
   readonly #unreported = new Map<number, number>();
   /** Only from replies that prove the handle, so that its generation, width and length belong together. */
   #inode: FileInode;
+  /** From the last reply that proved a handle. */
+  #allowance: number | undefined;
+  #endWanted: number | undefined;
   #users = 1;
   #widthWanted = 0;
   #drainedForClose = false;
@@ -55,6 +58,7 @@ export class Writer {
     this.#file = file;
     this.#handle = handle;
     this.#inode = inode;
+    this.#allowance = inode.allowance;
     this.reconciled = inode.file.generation;
     this.pending = new WriteBehind(context, file.stripe.chunkSize, {
       deliver: (batch) => this.#deliver(batch),
@@ -71,7 +75,9 @@ export class Writer {
     if (this.#failure) throw this.#failure;
   }
 
-  join(): void {
+  /** `reply` is that of the open. */
+  join(reply: FileInode): void {
+    this.#allowance = reply.allowance;
     this.#users++;
   }
 
@@ -82,6 +88,7 @@ export class Writer {
       const at = offset ?? this.#file.length;
       if (data.length === 0) return at;
       checkLength(this.#inode.file.layout, at + data.length);
+      if (!this.#allows(at + data.length)) await this.#askAllowance(at + data.length);
       await this.pending.add(at, data);
       this.check();
       this.reach = Math.max(this.reach, at + data.length);
@@ -127,10 +134,10 @@ export class Writer {
       if (this.#owesCommit()) await this.#commits.run();
       try {
         const request = { inode: this.#inode.id, length, quiet: [this.#handle] };
-        this.#learn(await this.#context.meta.mutate(meta.truncate, request));
+        this.#learn(await this.#context.meta.mutate(meta.truncate, request, request.inode));
       } catch (error) {
-        // It may yet be carried out, without the fences that would turn this handle's later writes back.
-        this.#fail(expectFault(error));
+        // Unless refused, it may yet be carried out, without the fences that would turn this handle's later writes back.
+        if (!isFault(error, "QuotaExceeded")) this.#fail(expectFault(error));
         throw error;
       }
       this.reach = 0;
@@ -154,6 +161,23 @@ export class Writer {
       // A writer that has failed or closed meanwhile has no writes left to account for.
       if (this.active || !isFault(error)) throw error;
     }
+  }
+
+  #allows(end: number): boolean {
+    return this.#allowance === undefined || end <= this.#allowance;
+  }
+
+  /** Within a turn. */
+  async #askAllowance(end: number): Promise<void> {
+    await this.pending.drain();
+    this.check();
+    this.#endWanted = end;
+    try {
+      await this.#commits.run();
+    } finally {
+      this.#endWanted = undefined;
+    }
+    if (!this.#allows(end)) throw new Fault("QuotaExceeded", "a directory above the file has reached its quota");
   }
 
   #owesCommit(): boolean {
@@ -182,7 +206,9 @@ export class Writer {
       } else {
         try {
           batch.generation = generation;
-          await chains.update(stripe.chainOf(chunk), changes, [{ kind: "generation", key: fenceKey(id), generation }]);
+          const update = () =>
+            chains.update(stripe.chainOf(chunk), changes, [{ kind: "generation", key: fenceKey(id), generation }]);
+          await update().catch((refusal) => this.#context.room.retry(refusal, update));
           return;
         } catch (error) {
           if (!isFault(error, "StaleFile")) throw error;
@@ -215,7 +241,8 @@ export class Writer {
     const width = this.#widthWanted > this.#inode.file.width ? this.#widthWanted : undefined;
     const close = this.#drainedForClose && this.state === "closing";
     try {
-      this.#learn(await this.#context.meta.mutate(meta.sync, { handle: this.#handle, written, mtime, width, close }));
+      const request = { handle: this.#handle, written, mtime, width, wanted: this.#endWanted, close };
+      this.#learn(await this.#context.meta.mutate(meta.sync, request, this.#inode.id));
     } catch (error) {
       // A commit can be made again later, unless the handle itself is gone.
       if (isFault(error, "Unavailable") || isFault(error, "OutcomeUnknown")) throw error;
@@ -233,6 +260,7 @@ export class Writer {
   }
 
   #learn(reply: meta.Inode): void {
+    this.#allowance = reply.allowance;
     this.#inode = catchUpInode(expectFile(reply), this.#inode);
     this.#file.learn(this.#inode);
   }

@@ -80,12 +80,12 @@ describe("write-behind", () => {
     const reader = await member.client.open(id);
     await handles[0].write(0, filled(CHUNK));
     await rig.world.sleep(200);
-    member.failNext("update", new Fault("NoSpace", "full"));
+    member.failNext("update", new Fault("Unauthorized", "refused"));
     await handles[0].write(CHUNK, filled(3 * CHUNK)).catch(() => {});
     await rig.world.sleep(200);
     for (const handle of handles) {
       for (const call of [() => handle.write(0, filled(1)), () => handle.sync(), () => handle.close()]) {
-        await expect(call()).rejects.toMatchObject({ code: "NoSpace" });
+        await expect(call()).rejects.toMatchObject({ code: "Unauthorized" });
       }
     }
     expect(await reader.read(0, filled(4 * CHUNK))).toBe(CHUNK);
@@ -117,6 +117,42 @@ describe("write-behind", () => {
     const into = filled(8, 1);
     expect([...into.subarray(0, await handle.read(2 ** 41 - 2, into))]).toEqual([0, 0, 7, 7]);
   });
+});
+
+describe("limits on space", () => {
+  scenario("a write past a quota is refused at once, and the handle goes on", async (rig) => {
+    const member = await rig.join();
+    const limit = (bytes) => member.client.setattr(ROOT_INODE, { quota: { bytes } });
+    await limit(3 * CHUNK);
+    const handle = await create(member, "f");
+    await handle.write(0, filled(3 * CHUNK));
+    await expect(handle.write(3 * CHUNK, filled(1))).rejects.toMatchObject({ code: "QuotaExceeded" });
+    await expect(handle.truncate(4 * CHUNK)).rejects.toMatchObject({ code: "QuotaExceeded" });
+    await handle.write(0, filled(CHUNK));
+    await handle.sync();
+    expect(handle.inode.allowance).toBeUndefined();
+    await limit(4 * CHUNK);
+    await handle.write(3 * CHUNK, filled(CHUNK));
+    await handle.close();
+    expect(await readAll(member, handle.inode.id)).toEqual(filled(4 * CHUNK));
+  });
+
+  test("a full disk empties the trash, and fails a write only when that is empty", () =>
+    simulate(
+      1,
+      async (rig) => {
+        const member = await rig.join();
+        await member.cluster.writeFile("/old", filled(CHUNK));
+        await member.cluster.rm("/old");
+        member.failNext("update", new Fault("NoSpace", "full"), 2);
+        await member.cluster.writeFile("/new", "data");
+        expect(rig.world.metrics.counts.get("meta_trash_gave_way")).toBe(1);
+        expect(await member.cluster.readFile("/new", "utf8")).toBe("data");
+        member.failNext("update", new Fault("NoSpace", "full"), 2);
+        await expect(member.cluster.writeFile("/more", "data")).rejects.toMatchObject({ code: "NoSpace" });
+      },
+      { trashMs: 3_600_000 },
+    ));
 });
 
 describe("truncates and deletes elsewhere", () => {
@@ -212,6 +248,23 @@ describe("services that fail", () => {
       });
     }
   }
+
+  scenario("all clients send a file's lengths to one service, and to another once that is dead", async (rig) => {
+    const members = [await rig.join(), await rig.join(), await rig.join()];
+    const homes = async () => {
+      const found = [];
+      for (let file = 0; file < 12; file++) {
+        for (const { cluster } of members) await cluster.writeFile(`/${file}`, "x");
+        const used = new Set(members.map(({ addresses }) => addresses.get("sync")));
+        expect(used.size).toBe(1);
+        found.push(...used);
+      }
+      return new Set(found);
+    };
+    expect(await homes()).toEqual(new Set(rig.sim.metas.map(({ address }) => address)));
+    rig.sim.metas[0].kill();
+    expect(await homes()).toEqual(new Set([rig.sim.metas[1].address]));
+  });
 
   scenario("an open file is read and overwritten with no manager and no metadata service", async (rig) => {
     const handle = await create(await rig.join({ patienceMs: 10_000 }), "f");

@@ -10,9 +10,13 @@ export function seeds(count: number) {
 }
 
 /** Runs `script` in a simulated cluster with more chains than a new file may use. */
-export async function simulate(seed: number, script) {
+export async function simulate(seed: number, script, meta = {}) {
   const world = new World(seed);
-  const sim = await SimCluster.start(world, { metas: 2, chainsPerDisk: 20, meta: { layout: LAYOUT, trashMs: 0 } });
+  const sim = await SimCluster.start(world, {
+    metas: 2,
+    chainsPerDisk: 20,
+    meta: { layout: LAYOUT, trashMs: 0, ...meta },
+  });
   let clients = 0;
   const join = async (options: ClientOptions = {}) => tap(await sim.connect(`client-${++clients}`, options));
   await world.run(() => script({ world, sim, join }));
@@ -23,11 +27,14 @@ const LAYOUT = { table: 1, chunkSize: CHUNK, stripe: 20 };
 /** Lets a test see, delay and fail a client's calls, by the name of their method. */
 export function tap({ process, link, client, files }) {
   const calls: string[] = [];
+  /** By method, where it was last sent. */
+  const addresses = new Map<string, string>();
   const traps = new Map();
   for (const caller of [link.caller, link.writes]) {
     const call = caller.call.bind(caller);
     caller.call = async (address, method, ...rest) => {
       if (method.name !== "watchRouting") calls.push(method.name);
+      addresses.set(method.name, address);
       const trap = traps.get(method.name);
       if (trap && trap.count-- > 0) await trap.spring();
       return call(address, method, ...rest);
@@ -38,8 +45,9 @@ export function tap({ process, link, client, files }) {
     link,
     client,
     cluster: files,
+    addresses,
     takeCalls: () => calls.splice(0),
-    failNext: (name, fault) => traps.set(name, { count: 1, spring: () => Promise.reject(fault) }),
+    failNext: (name, fault, count = 1) => traps.set(name, { count, spring: () => Promise.reject(fault) }),
     /** Holds back the next `count` calls, until the returned function is called. */
     hold(name, count = Infinity) {
       let letGo = () => {};

@@ -84,6 +84,7 @@ export const RARE_PATHS = [
   "update_repeated",
   "update_waited_too_long",
   "write_fenced",
+  "write_made_room",
   "write_pushed_back",
   "writer_failed",
   "writer_reconciled",
