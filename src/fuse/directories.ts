@@ -1,9 +1,9 @@
 /** Open directories. */
 import { Fault, isFault } from "../core/errors.ts";
-import { type DirectoryEntry, type Inode, MAX_LIST_LENGTH } from "../protocol/meta.ts";
+import { type Inode, MAX_LIST_LENGTH } from "../protocol/meta.ts";
 import { ENTRY_OUT } from "./abi.ts";
 import { CACHE_MS, type Context, nameLifetime, noteEntry } from "./context.ts";
-import { Listing } from "./listing.ts";
+import { type Listed, Listing } from "./listing.ts";
 import { stalePath, stepsHold, stepsToCheck } from "./lookup.ts";
 import { direntLength, MAX_BODY_LENGTH } from "./reply.ts";
 import type { Request } from "./request.ts";
@@ -23,11 +23,12 @@ export class Directories {
     const { channel, body } = this.#context;
     if (!(await stepsHold(this.#context, stepsToCheck(this.#context, header) ?? []))) throw stalePath();
     const handle = this.#nextHandle++;
-    if (channel.reply(header, body.opened(handle, 0).take())) this.#open.set(handle, new Listing());
+    if (channel.reply(header, body.opened(handle, 0).take())) this.#open.set(handle, new Listing(channel.root));
   }
 
   async read({ header, handle, offset, size, plus }: Request<"readdir">): Promise<void> {
     const { files, channel, body } = this.#context;
+    if (offset === 0 && this.#open.has(handle)) this.#open.set(handle, new Listing(channel.root));
     const listing = this.#open.get(handle);
     if (listing === undefined) throw new Fault("BadHandle", "the directory is not open");
     const room = Math.min(size, MAX_BODY_LENGTH);
@@ -36,12 +37,11 @@ export class Directories {
     // Attributes that do not fit in this reply go to waste. Names wait for the next.
     const limit = plus ? Math.min(mostThatFit, MAX_LIST_LENGTH) : MAX_LIST_LENGTH;
     const entries = await listing
-      .read(offset, mostThatFit, (after) => files.readdir(header.node, after, limit, plus))
+      .read(offset, (after) => files.readdir(header.node, after, limit, plus))
       .catch(emptyIfRemoved);
 
     const found: [string, Inode][] = [];
-    let next = offset;
-    for (const { name, id, type, inode } of entries) {
+    for (const { name, id, type, inode, next } of entries) {
       if (body.length + prefix + direntLength(name) > room) break;
       if (plus && inode !== undefined) {
         body.entry(inode, nameLifetime(inode), CACHE_MS);
@@ -49,7 +49,7 @@ export class Directories {
       } else if (plus) {
         body.blankEntry();
       }
-      body.dirent(name, id, type, ++next);
+      body.dirent(name, id, type, next);
     }
     if (!channel.reply(header, body.take())) return;
     for (const [name, inode] of found) noteEntry(this.#context, header.node, name, inode, nameLifetime(inode));
@@ -61,7 +61,7 @@ export class Directories {
   }
 }
 
-function emptyIfRemoved(error: unknown): DirectoryEntry[] {
+function emptyIfRemoved(error: unknown): Listed[] {
   if (isFault(error, "StaleFile")) return [];
   throw error;
 }
