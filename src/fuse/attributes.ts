@@ -5,6 +5,8 @@ import { type Inode, type Time, timeFromMs } from "../protocol/meta.ts";
 import { CACHE_MS, type Context } from "./context.ts";
 import type { Header, Request } from "./request.ts";
 
+export { statfs } from "./space.ts";
+
 export const PERMISSION_BITS = 0o7777;
 const SETUID = 0o4000;
 const SETGID = 0o2000;
@@ -31,12 +33,15 @@ export function checkFileSize(size: number): void {
 }
 
 export function replyAttributes(
-  { channel, body, nodes }: Context,
+  { host, channel, body, nodes }: Context,
   header: Header,
   inode: Inode,
   validMs = CACHE_MS,
 ): void {
-  if (channel.reply(header, body.attributes(inode, validMs).take())) nodes.get(inode.id)?.tell(inode);
+  const node = channel.reply(header, body.attributes(inode, validMs).take()) ? nodes.get(inode.id) : undefined;
+  if (node === undefined) return;
+  node.tell(inode);
+  node.toldUntil = host.clock.now() + validMs;
 }
 
 export async function getattr(context: Context, { header }: Request<"getattr">): Promise<void> {
@@ -69,9 +74,4 @@ export async function setattr(context: Context, request: Request<"setattr">): Pr
     inode = await files.setattr(header.node, changes);
   }
   replyAttributes(context, header, inode);
-}
-
-export async function statfs({ files, channel, body }: Context, { header }: Request<"statfs">): Promise<void> {
-  const { capacity, available } = await files.statfs();
-  channel.reply(header, body.space(capacity, available).take());
 }

@@ -2,6 +2,8 @@ import type { ByteString } from "../core/bytes.ts";
 import type { FileClient } from "../files/client.ts";
 import type { Inode } from "../protocol/meta.ts";
 import type { Host } from "../sys/host.ts";
+import { Attachment } from "./attachment.ts";
+import { Callers } from "./callers.ts";
 import type { Channel } from "./channel.ts";
 import { type Node, Nodes } from "./nodes.ts";
 import { Body } from "./reply.ts";
@@ -20,10 +22,14 @@ export interface Context {
   readonly body: Body;
   readonly nodes: Nodes;
   readonly retries: Retries;
+  readonly callers: Callers;
 }
 
 export function makeContext(host: Host, files: FileClient, channel: Channel): Context {
-  return { host, files, channel, body: new Body(), nodes: new Nodes(channel.root), retries: new Retries(host.clock) };
+  const attachment = channel instanceof Attachment ? channel : undefined;
+  const nodes = new Nodes(channel.root, (idle) => attachment?.prune(idle));
+  const body = new Body((directory) => nodes.get(directory)?.generation ?? 0);
+  return { host, files, channel, body, nodes, retries: new Retries(host.clock), callers: new Callers(host.clock) };
 }
 
 /** A symlink is not among the steps to the file that it leads to, so no open would notice a stale one. */
@@ -33,8 +39,10 @@ export function nameLifetime(inode: Inode): number {
 
 /** Records an entry that the kernel has taken, and may keep for `nameMs`. */
 export function noteEntry(context: Context, parent: number, name: ByteString, inode: Inode, nameMs: number): Node {
-  const trustedUntil = nameMs === 0 ? 0 : context.host.clock.now() + nameMs + ARRIVAL_MS;
-  return context.nodes.found(parent, name, inode, trustedUntil);
+  const now = context.host.clock.now();
+  const node = context.nodes.found(parent, name, inode, nameMs === 0 ? 0 : now + nameMs + ARRIVAL_MS);
+  node.toldUntil = now + CACHE_MS;
+  return node;
 }
 
 /** Records an inode, other than a file, as a change made here left it. Once it has no name, this is all there is. */

@@ -3,7 +3,7 @@ import { constants } from "node:fs";
 import { type ByteString, fromByteString } from "../core/bytes.ts";
 import { Fault } from "../core/errors.ts";
 import type { NewEntry } from "../files/client.ts";
-import type { Changed, RenameMode } from "../protocol/meta.ts";
+import type { Changed, RenameMode, Step } from "../protocol/meta.ts";
 import { RENAME } from "./abi.ts";
 import { PERMISSION_BITS } from "./attributes.ts";
 import { CACHE_MS, type Context, nameLifetime, noteChanged, noteEntry } from "./context.ts";
@@ -33,7 +33,13 @@ function replyMade(context: Context, header: Header, name: ByteString, { inode, 
 function replyRemoved(context: Context, header: Header, name: ByteString, { inode, parent }: Changed): void {
   noteChanged(context, parent);
   noteChanged(context, inode);
-  if (context.channel.reply(header)) context.nodes.unlink(header.node, name);
+  if (context.channel.reply(header)) noteDead(context, context.nodes.unlink(header.node, name));
+}
+
+/** The kernel marks whatever it had under the name, and nothing can be made in a dead directory again. */
+function noteDead({ nodes }: Context, link: Step | undefined): void {
+  const node = link && nodes.get(link.inode);
+  if (node !== undefined) node.generation++;
 }
 
 export async function mkdir(context: Context, { header, name, mode }: Request<"mkdir">): Promise<void> {
@@ -60,20 +66,27 @@ export async function link(context: Context, { header, name, inode }: Request<"l
 }
 
 export async function unlink(context: Context, { header, name }: Request<"unlink">): Promise<void> {
-  replyRemoved(context, header, name, await context.files.unlink(header.node, name));
+  replyRemoved(context, header, name, await context.files.unlink(header.node, name, context.callers.remover(header)));
 }
 
 export async function rmdir(context: Context, { header, name }: Request<"rmdir">): Promise<void> {
-  replyRemoved(context, header, name, await context.files.rmdir(header.node, name));
+  replyRemoved(context, header, name, await context.files.rmdir(header.node, name, context.callers.remover(header)));
 }
 
 export async function rename(context: Context, request: Request<"rename">): Promise<void> {
   const { header, name, newParent, newName } = request;
   const mode = RENAME_MODES.get(request.flags);
   if (mode === undefined) throw new Fault("Invalid", "rename does not support these flags");
-  const renamed = await context.files.rename({ parent: header.node, name }, { parent: newParent, name: newName }, mode);
+  const { files, channel, nodes, callers } = context;
+  const [from, to] = [
+    { parent: header.node, name },
+    { parent: newParent, name: newName },
+  ];
+  const renamed = await files.rename(from, to, mode, callers.remover(header));
   for (const inode of [renamed.fromParent, renamed.toParent, renamed.inode, renamed.displaced]) {
     if (inode !== undefined) noteChanged(context, inode);
   }
-  if (context.channel.reply(header)) context.nodes.rename(header.node, name, newParent, newName, mode === "exchange");
+  if (!channel.reply(header)) return;
+  if (mode === "replace") noteDead(context, nodes.linkAt(newParent, newName));
+  nodes.rename(header.node, name, newParent, newName, mode === "exchange");
 }

@@ -5,6 +5,9 @@ import { ROOT_NODE } from "./abi.ts";
 
 /** An inode with more cached names, or a longer path, is cheaper to look up again than to check. */
 const MAX_STEPS = 256;
+/** The kernel keeps nodes until its memory runs short. It is asked to drop those older than this many, bar their pages. */
+export const NODES_KEPT = 65_536;
+const NODES_PER_PRUNING = 1024;
 
 /** A name that the kernel has been told of. */
 interface Link extends Step {
@@ -25,6 +28,14 @@ export class Node {
   length = 0;
   /** The ctime in the attributes last told, or NaN if the kernel may have kept other ones. */
   changedAt: number | undefined;
+  /** Until when what was last told may be relied on. */
+  toldUntil = 0;
+  /** Never unset, since a reply from before the first one was set may be told after. */
+  hadXattrs = false;
+  /** Whether it had "security.capability" when that was last asked. */
+  hadCapability: boolean | undefined;
+  /** Rises when the kernel marks a directory dead, so that it takes one that is restored for a new inode. */
+  generation = 0;
   /** Attributes that a change made here returned. They answer the GETATTR with which the kernel follows it. */
   recent: { readonly inode: Inode; readonly until: number } | undefined;
 
@@ -39,6 +50,7 @@ export class Node {
     this.changedAt = this.changedAt === undefined || this.changedAt === changedAt ? changedAt : Number.NaN;
     this.mode = inode.mode;
     this.length = inode.length;
+    this.hadXattrs ||= inode.xattrBytes > 0;
     if (this.recent?.inode !== inode) this.recent = undefined;
   }
 
@@ -56,9 +68,14 @@ function changeTime({ ctime }: Inode): number {
 export class Nodes {
   readonly #nodes = new Map<number, Node>();
   readonly #root: number;
+  readonly #prune: (ids: readonly number[]) => void;
+  /** The ids of the latest nodes, in batches, oldest first. */
+  readonly #batches: number[][] = [];
+  #batch: number[] = [];
 
-  constructor(root: number = ROOT_NODE) {
+  constructor(root: number = ROOT_NODE, prune: (ids: readonly number[]) => void = () => {}) {
     this.#root = root;
+    this.#prune = prune;
     this.#nodes.set(root, new Node());
   }
 
@@ -76,6 +93,7 @@ export class Nodes {
     if (node === undefined) {
       node = new Node();
       this.#nodes.set(inode.id, node);
+      if (this.#batch.push(inode.id) === NODES_PER_PRUNING) this.#endBatch();
     }
     node.lookups++;
     node.tell(inode);
@@ -136,6 +154,17 @@ export class Nodes {
       }
     }
     return steps;
+  }
+
+  #endBatch(): void {
+    const count = this.#batches.push(this.#batch);
+    this.#batch = [];
+    if (count * NODES_PER_PRUNING <= NODES_KEPT) return;
+    const idle = this.#batches.shift()?.filter((id) => {
+      const node = this.#nodes.get(id);
+      return node !== undefined && (node.pages === undefined || node.length === 0);
+    });
+    if (idle?.length) this.#prune(idle);
   }
 
   #link(parent: number, name: ByteString, inode: number, trustedUntil: number): void {

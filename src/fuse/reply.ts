@@ -15,8 +15,6 @@ const SECTOR = 512;
 const BLOCK = 4 * KiB;
 /** Programs size their buffers by it. More would make each small read through stdio fetch far more than it wants. */
 const PREFERRED_IO = 128 * KiB;
-/** Inodes have no limit but space. Some programs take zero free ones for a full disk. */
-const FREE_INODES = 2 ** 40;
 /** A `d_type` is the type bits of a mode, shifted down. */
 const TYPE_SHIFT = 12;
 
@@ -36,6 +34,11 @@ export interface Settings {
   readonly maxBackground: number;
 }
 
+export interface Room {
+  readonly total: number;
+  readonly free: number;
+}
+
 export function direntLength(name: ByteString): number {
   return DIRENT.SIZE + Math.ceil(name.length / abi.RECORD_ALIGNMENT) * abi.RECORD_ALIGNMENT;
 }
@@ -44,7 +47,12 @@ export function direntLength(name: ByteString): number {
 export class Body {
   readonly #buffer = Buffer.alloc(MAX_BODY_LENGTH);
   readonly #view = new DataView(this.#buffer.buffer, this.#buffer.byteOffset, MAX_BODY_LENGTH);
+  readonly #generationOf: (directory: number) => number;
   #length = 0;
+
+  constructor(generationOf: (directory: number) => number) {
+    this.#generationOf = generationOf;
+  }
 
   get length(): number {
     return this.#length;
@@ -75,6 +83,7 @@ export class Body {
   entry(inode: Inode, nameMs: number, attributesMs: number): this {
     const at = this.#claim(ENTRY_OUT.SIZE);
     this.#i64(at + ENTRY_OUT.nodeid, inode.id);
+    if (inode.type === "directory") this.#i64(at + ENTRY_OUT.generation, this.#generationOf(inode.id));
     this.#duration(at + ENTRY_OUT.entry_valid, at + ENTRY_OUT.entry_valid_nsec, nameMs);
     this.#duration(at + ENTRY_OUT.attr_valid, at + ENTRY_OUT.attr_valid_nsec, attributesMs);
     this.#attr(at + ENTRY_OUT.attr, inode);
@@ -106,6 +115,11 @@ export class Body {
     return this;
   }
 
+  valueLength(length: number): this {
+    this.#u32(this.#claim(abi.GETXATTR_OUT.SIZE) + abi.GETXATTR_OUT.size, length);
+    return this;
+  }
+
   offset(offset: number): this {
     this.#i64(this.#claim(abi.LSEEK_OUT.SIZE) + abi.LSEEK_OUT.offset, offset);
     return this;
@@ -132,13 +146,14 @@ export class Body {
     return this;
   }
 
-  space(capacity: number, available: number): this {
+  /** `df` takes what is used from `bytes`, and shows `available` as what is left. */
+  space(bytes: Room, available: number, inodes: Room): this {
     const at = this.#claim(KSTATFS.SIZE);
-    this.#i64(at + KSTATFS.blocks, Math.floor(capacity / BLOCK));
-    this.#i64(at + KSTATFS.bfree, Math.floor(available / BLOCK));
+    this.#i64(at + KSTATFS.blocks, Math.floor(bytes.total / BLOCK));
+    this.#i64(at + KSTATFS.bfree, Math.floor(bytes.free / BLOCK));
     this.#i64(at + KSTATFS.bavail, Math.floor(available / BLOCK));
-    this.#i64(at + KSTATFS.files, FREE_INODES);
-    this.#i64(at + KSTATFS.ffree, FREE_INODES);
+    this.#i64(at + KSTATFS.files, inodes.total);
+    this.#i64(at + KSTATFS.ffree, inodes.free);
     this.#u32(at + KSTATFS.bsize, BLOCK);
     this.#u32(at + KSTATFS.frsize, BLOCK);
     this.#u32(at + KSTATFS.namelen, MAX_NAME_LENGTH);

@@ -32,6 +32,7 @@ const RWF_NOWAIT = 8;
 const MSG_CMSG_CLOEXEC = 0x40000000;
 const F_GETFL = 3;
 const F_SETFL = 4;
+const F_DUPFD_CLOEXEC = 1030;
 const O_NONBLOCK = 0o4000;
 
 /** `struct msghdr`, in 32-bit words. */
@@ -126,6 +127,11 @@ export function send(socket: number, parts: readonly Uint8Array[]): number {
 
 export function close(fd: number): number {
   return checked(c.close(fd));
+}
+
+/** The copy is close-on-exec. */
+export function duplicate(fd: number): number {
+  return checked(c.fcntl(fd, F_DUPFD_CLOEXEC, 0));
 }
 
 export function setNonBlocking(fd: number): number {
