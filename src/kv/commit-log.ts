@@ -16,8 +16,9 @@ import { promisify } from "node:util";
 import { KiB } from "../core/bytes.ts";
 import { checksum } from "../core/checksum.ts";
 import { Fault, must } from "../core/errors.ts";
-import { byteString, bytes, decode, encode, list, optional, struct, u32, u53 } from "../core/layout.ts";
+import { decode, encode, struct, u32, u53 } from "../core/layout.ts";
 import { declare, describeErrno, ERRNO, flock, LOCK_EX, LOCK_NB } from "../sys/libc.ts";
+import { Changes } from "./journal.ts";
 import { END_OF_KEYS } from "./kv.ts";
 import { type ChangeTree, changesIn, type KeyChange, withChange } from "./overlay.ts";
 
@@ -30,7 +31,6 @@ const FILE_MODE = 0o600;
 
 const Header = struct({ length: u32, checksum: u32 });
 const HEADER_BYTES = 8;
-const Changes = list(struct({ key: byteString, value: optional(bytes) }));
 /** Twice, so that a read which meets a write half way can tell. */
 const Head = struct({ position: u53, again: u53 });
 const HEAD_BYTES = 16;

@@ -10,6 +10,7 @@ import { type ByteString, fromByteString, MiB, toByteString } from "../core/byte
 import { expectFault, Fault, isFault } from "../core/errors.ts";
 import { decode, encode, u53 } from "../core/layout.ts";
 import { CommitLog } from "./commit-log.ts";
+import { addRow } from "./journal.ts";
 import { type Attempt, END_OF_KEYS, type Kv, type Pair } from "./kv.ts";
 import { conflict, OptimisticAttempt, type Proposal, type Snapshot } from "./optimistic.ts";
 import { changesIn, Overlay, type View } from "./overlay.ts";
@@ -182,6 +183,7 @@ class LmdbKv implements Kv {
     }
     const draft = new Overlay(snapshot.view);
     const winners = new Set(group.filter(({ proposal }) => proposal.applyTo(draft)));
+    addRow(draft, Date.now());
     snapshot.release();
     if (log.ended.length > 0) void this.#fold();
     if (draft.tree === undefined) return winners;
@@ -268,7 +270,10 @@ function writeFault(full: boolean, cause: Error): Fault {
 }
 
 function damaged(dir: string): Fault {
-  return new Fault("Corrupt", `the log in ${dir} has lost flushed commits; restore the directory from a copy`);
+  return new Fault(
+    "Corrupt",
+    `the log in ${dir} has lost flushed commits; move the directory away and run "catena rebuild"`,
+  );
 }
 
 function closed(): Fault {

@@ -7,9 +7,10 @@
  */
 import { sleep } from "../../src/core/clock.ts";
 import { Fault } from "../../src/core/errors.ts";
+import { addRow } from "../../src/kv/journal.ts";
 import { type Attempt, END_OF_KEYS, type Kv, type Pair } from "../../src/kv/kv.ts";
 import { conflict, OptimisticAttempt, type Proposal } from "../../src/kv/optimistic.ts";
-import { type ChangeTree, Overlay, type View, withChange } from "../../src/kv/overlay.ts";
+import { type ChangeTree, changesIn, Overlay, type View, withChange } from "../../src/kv/overlay.ts";
 import type { Host } from "../../src/sys/host.ts";
 
 export interface KvFaults {
@@ -33,6 +34,8 @@ export class FakeKv {
   readonly faults: KvFaults;
   /** How many transactions that write have been applied. */
   commits = 0;
+  /** Runs as each of them is. */
+  onCommit: (() => void) | undefined;
   readonly #newest = new Overlay(NOTHING);
 
   constructor(faults: Partial<KvFaults> = {}) {
@@ -70,13 +73,22 @@ export class FakeKv {
     return [...this.#newest.scan("", END_OF_KEYS)];
   }
 
+  #apply(proposal: Proposal, wallMs: number): boolean {
+    const draft = new Overlay(this.#newest);
+    if (!proposal.applyTo(draft)) return false;
+    addRow(draft, wallMs);
+    for (const { key, value } of changesIn(draft.tree, "", END_OF_KEYS)) this.#newest.change(key, value);
+    this.onCommit?.();
+    return true;
+  }
+
   async #commit({ clock, random, metrics }: Pick<Host, "clock" | "random" | "metrics">, proposal: Proposal) {
     const { faults } = this;
     const fraction = () => random.below(RESOLUTION) / RESOLUTION;
     await sleep(clock, fraction() * faults.maxDelayMs);
     const unknown = faults.down || fraction() < faults.unknownChance;
     const dropped = faults.down || fraction() < (unknown ? 0.5 : faults.conflictChance);
-    const applied = !dropped && proposal.applyTo(this.#newest);
+    const applied = !dropped && this.#apply(proposal, clock.wall());
     if (applied && ++this.commits % COMMITS_PER_REBUILD === 0) {
       this.#newest.tree = this.dump().reduce<ChangeTree>(withChange, undefined);
     }
