@@ -4,7 +4,7 @@ import { retry } from "../core/retry.ts";
 import { type ChunkSummary, type Condition, listChunks } from "../protocol/chunks.ts";
 import type { Caller } from "../rpc/method.ts";
 import type { Host } from "../sys/host.ts";
-import type { Chains, Change, ChunkRead, UpdateResult } from "./contract.ts";
+import type { Chains, Change, ChunkRead, UpdateOptions, UpdateResult } from "./contract.ts";
 import { ChainReader, READ_TIMEOUT_MS } from "./reader.ts";
 import type { RoutingView } from "./routing-view.ts";
 import { ChainWriter } from "./writer.ts";
@@ -27,8 +27,13 @@ export class ChainClient implements Chains {
     this.#writer = new ChainWriter(host, callers.writes, routing, patienceMs);
   }
 
-  update(chain: number, changes: readonly Change[], conditions: readonly Condition[] = []): Promise<UpdateResult> {
-    return this.#writer.update(chain, changes, conditions);
+  update(
+    chain: number,
+    changes: readonly Change[],
+    conditions: readonly Condition[] = [],
+    options: UpdateOptions = {},
+  ): Promise<UpdateResult> {
+    return this.#writer.update(chain, changes, conditions, options);
   }
 
   read(reads: readonly ChunkRead[]): Promise<number[]> {

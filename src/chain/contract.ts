@@ -1,10 +1,12 @@
 import type { ByteString } from "../core/bytes.ts";
-import type { ChunkSummary, Condition, WireChange } from "../protocol/chunks.ts";
+import type { ChunkSummary, Condition, UpdateRequest, WireChange } from "../protocol/chunks.ts";
 
 export type Change =
   | { readonly kind: "write"; readonly key: ByteString; readonly offset: number; readonly data: Uint8Array }
   | { readonly kind: "append"; readonly key: ByteString; readonly data: Uint8Array }
   | Exclude<WireChange, { kind: "write" | "append" }>;
+
+export type UpdateOptions = Pick<UpdateRequest, "fromReserve">;
 
 export interface UpdateResult {
   /** Where the last append began. */
@@ -31,7 +33,12 @@ export const ABSENT = -1;
  */
 export interface Chains {
   /** Atomic. Resolves once it is durable at every serving target, and at two unless the chain has one. */
-  update(chain: number, changes: readonly Change[], conditions?: readonly Condition[]): Promise<UpdateResult>;
+  update(
+    chain: number,
+    changes: readonly Change[],
+    conditions?: readonly Condition[],
+    options?: UpdateOptions,
+  ): Promise<UpdateResult>;
   /** Resolves with how many checked bytes each read got, which is fewer where the chunk ends, or `ABSENT`. */
   read(reads: readonly ChunkRead[]): Promise<number[]>;
   /** The first `limit` chunks with start <= key < end. */

@@ -1,5 +1,12 @@
 import type { ByteString } from "../core/bytes.ts";
-import type { Chain, ChainTable, RoutedNode, Routing, Target } from "../protocol/routing.ts";
+import {
+  type Chain,
+  type ChainTable,
+  type RoutedNode,
+  type Routing,
+  SAFE_COPIES,
+  type Target,
+} from "../protocol/routing.ts";
 
 /** As a 32-bit fraction. Multiplying by it spreads neighbouring keys. */
 const GOLDEN_RATIO = 0x9e3779b1;
@@ -68,6 +75,11 @@ export class RoutingView {
 /** The targets that hold a complete copy and answer reads, head first. */
 export function serving(chain: Chain): Target[] {
   return chain.targets.filter(({ state }) => state === "serving");
+}
+
+/** Whether enough of its targets serve for a write to be acknowledged. */
+export function takesWrites(chain: Chain): boolean {
+  return serving(chain).length >= Math.min(SAFE_COPIES, chain.targets.length);
 }
 
 /** The targets that an update passes through, in order. The last of them commits it. */

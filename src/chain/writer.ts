@@ -6,7 +6,7 @@ import { NO_VERSION, type Version } from "../core/version.ts";
 import { type Condition, type Outcome, update, type WireChange } from "../protocol/chunks.ts";
 import type { Caller } from "../rpc/method.ts";
 import type { Host } from "../sys/host.ts";
-import type { Change, UpdateResult } from "./contract.ts";
+import type { Change, UpdateOptions, UpdateResult } from "./contract.ts";
 import type { RoutingView } from "./routing-view.ts";
 
 const CLIENT_ID_LENGTH = 12;
@@ -46,7 +46,12 @@ export class ChainWriter {
     this.#client = host.random.bytes(CLIENT_ID_LENGTH);
   }
 
-  async update(chain: number, edits: readonly Change[], conditions: readonly Condition[]): Promise<UpdateResult> {
+  async update(
+    chain: number,
+    edits: readonly Change[],
+    conditions: readonly Condition[],
+    { fromReserve }: UpdateOptions,
+  ): Promise<UpdateResult> {
     const { clock, metrics } = this.#host;
     const send: Uint8Array[] = [];
     const changes = edits.map((change) => toWire(change, send));
@@ -72,7 +77,7 @@ export class ChainWriter {
       if (head === undefined || chainVersion === undefined) {
         throw new Fault("NotServing", "none of its targets is serving");
       }
-      const request = { chain, chainVersion, slot, sequence, floor, conditions, changes };
+      const request = { chain, chainVersion, slot, sequence, floor, conditions, changes, fromReserve };
       const reply = await this.#caller.call(head.address, update, request, options).catch(blameTheWire);
       if (reply.committed > lane.floor) lane.floor = reply.committed;
       if (reply.outcome !== undefined) return reply.outcome;

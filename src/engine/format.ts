@@ -74,6 +74,16 @@ export async function claimDisk(
   return { salt: label.salt, checkpoint, names };
 }
 
+/** Changes nothing. Undefined for a disk that is not formatted. */
+export async function readOwner(disk: Disk): Promise<DiskOwner | undefined> {
+  if (!(await disk.list()).includes(FORMAT_FILE)) return undefined;
+  const file = await disk.open(FORMAT_FILE);
+  const content = await readFile(file, READ_BYTES).finally(() => file.close());
+  if (content.every((byte) => byte === 0)) return undefined;
+  const { cluster, node, disk: place } = parseLabel(disk, content);
+  return { cluster, node, disk: place };
+}
+
 function foreign(disk: Disk): Fault {
   return new Fault("WrongFormat", `${disk.path} is not empty and is not a Catena disk: use an empty directory`);
 }

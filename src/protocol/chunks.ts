@@ -68,6 +68,8 @@ export const UpdateRequest = struct({
   floor: byteString,
   conditions: list(Condition),
   changes: list(WireChange),
+  /** It may take the space that a full disk keeps back. For the few writes that deletes wait for. */
+  fromReserve: optional(bool),
 });
 export type UpdateRequest = Value<typeof UpdateRequest>;
 

@@ -47,6 +47,8 @@ export const NodeInfo = struct({
   metrics: text,
   /** A storage node's first disk, or a mount's mount point. */
   dir: optional(text),
+  /** Something that an operator should know, for as long as it lasts. */
+  warning: optional(text),
 });
 export type NodeInfo = Value<typeof NodeInfo>;
 

@@ -59,3 +59,20 @@ export const Routing = struct({
   tables: list(ChainTable),
 });
 export type Routing = Value<typeof Routing>;
+
+/** What one storage disk remembers of the routing. */
+export interface DiskMemory extends Pick<Target, "node" | "disk" | "incarnation"> {
+  readonly cluster: string;
+  /** What its node was given to keep. */
+  readonly setup: string;
+  /** The storage nodes. */
+  readonly nodes: readonly Pick<RoutedNode, "id" | "address">[];
+  readonly tables: readonly ChainTable[];
+  /** Of every target of every chain. */
+  readonly places: readonly { readonly chain: number; readonly node: string; readonly disk: number }[];
+  /** Its own targets: the last version of its chain that each saw, and whether it has all that its log gave it. */
+  readonly targets: readonly { readonly chain: Chain; readonly whole: boolean }[];
+}
+
+/** Told why a rebuild may lose more than the last moments. It throws unless the operator accepts that. */
+export type Doubt = (reason: string) => void;

@@ -4,23 +4,16 @@ import { expectFault, Fault } from "../core/errors.ts";
 import type { ChunkEngine, EngineEvents } from "../engine/contract.ts";
 import { openEngine } from "../engine/engine.ts";
 import type { EngineSizes } from "../engine/sizes.ts";
-import type { IndexStore } from "../kv/index-store.ts";
 import type { DiskReport } from "../protocol/manager.ts";
-import type { Chain } from "../protocol/routing.ts";
-import type { Disk } from "../sys/disk.ts";
+import type { Routing } from "../protocol/routing.ts";
 import type { NodeContext } from "./context.ts";
 import { Mender } from "./mender.ts";
+import { type OpenDisk, saveCharter } from "./notes.ts";
 import { Replica } from "./replica.ts";
 import { Scrubber } from "./scrubber.ts";
 
 /** In the time after which a disk counts as hung. */
 export const PROGRESS_CHECKS = 6;
-
-interface OpenDisk {
-  readonly disk: Disk;
-  /** In the disk's `index` directory. */
-  readonly index: IndexStore;
-}
 
 export interface DiskOptions {
   readonly path: string;
@@ -37,6 +30,7 @@ export interface BayOptions extends DiskOptions {
   /** The disk's place in its node's list. */
   readonly place: number;
   readonly sizes: EngineSizes | undefined;
+  readonly setup: string;
 }
 
 /** One place for a disk, and the targets on the disk that is there now. Its failure touches no other bay. */
@@ -81,10 +75,11 @@ export class Bay {
     }
   }
 
-  follow(chains: readonly Chain[]): void {
+  follow(routing: Routing): void {
     const engine = this.#engine;
     if (engine === undefined) return;
-    for (const chain of chains) {
+    saveCharter(engine, this.#options.setup, routing).catch(expectFault);
+    for (const chain of routing.chains) {
       if (!chain.targets.some(({ node, disk }) => node === this.#node.id && disk === this.#options.place)) continue;
       const replica = this.replicas.get(chain.id) ?? new Replica(this.#node, engine, chain.id);
       this.replicas.set(chain.id, replica);
@@ -149,7 +144,7 @@ export class Bay {
     this.#failure = undefined;
     if (this.#closed) return;
     this.#scrubber = new Scrubber(this.#node, this.replicas);
-    this.follow(routing.current.chains);
+    this.follow(routing.current);
   }
 
   /** The targets stop in this very turn, so that the next heartbeat may give them up. */

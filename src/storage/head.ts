@@ -1,4 +1,4 @@
-import { serving } from "../chain/routing-view.ts";
+import { takesWrites } from "../chain/routing-view.ts";
 import { type ByteString, keyAfter } from "../core/bytes.ts";
 import type { Timer } from "../core/clock.ts";
 import { expectFault, Fault, must } from "../core/errors.ts";
@@ -10,7 +10,7 @@ import {
   type UpdateReply,
   type UpdateRequest,
 } from "../protocol/chunks.ts";
-import { type Chain, SAFE_COPIES } from "../protocol/routing.ts";
+import type { Chain } from "../protocol/routing.ts";
 import type { Call } from "../rpc/method.ts";
 import { Draft } from "./draft.ts";
 import { OVERHEAD_BYTES } from "./limits.ts";
@@ -60,7 +60,7 @@ export class Head {
     this.#room = room;
     this.#replica = replica;
     this.#chain = chain;
-    this.#degraded = serving(chain).length < Math.min(SAFE_COPIES, chain.targets.length);
+    this.#degraded = !takesWrites(chain);
     this.#mark = { version: replica.log.committed, at: replica.node.host.clock.now() };
   }
 
@@ -198,7 +198,7 @@ export class Head {
       else this.#answerAfter(draft, to, earlier);
     } else {
       // A refusal is recorded too, so it passes down the chain and cannot come from a stale head.
-      const outcome = draft.apply(request, call.bulk, cost > this.#room());
+      const outcome = draft.apply(request, call.bulk, cost > this.#room() && !request.fromReserve);
       remember(draft, request, outcome);
       this.#answerAfter(draft, to, outcome);
     }

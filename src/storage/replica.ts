@@ -1,6 +1,6 @@
 import { serving } from "../chain/routing-view.ts";
-import { expectFault, Fault } from "../core/errors.ts";
-import { decode, encode, oneOf, struct, u32, type Value } from "../core/layout.ts";
+import { expectFault, Fault, must } from "../core/errors.ts";
+import { decode, encode } from "../core/layout.ts";
 import { Backoff } from "../core/retry.ts";
 import { makeVersion, NO_VERSION, type Version } from "../core/version.ts";
 import type { ChunkEngine, TargetStore } from "../engine/contract.ts";
@@ -9,23 +9,11 @@ import type { Probed } from "../protocol/replication.ts";
 import type { Chain, TargetState } from "../protocol/routing.ts";
 import type { NodeContext } from "./context.ts";
 import { UpdateLog } from "./log.ts";
+import { Note } from "./notes.ts";
 import { Post, probeOthers } from "./post.ts";
 import { Resync } from "./resync.ts";
 
-/** What a target keeps on its disk about itself. */
-const Note = struct({
-  /** The newest that it has acted on. It never acts on an older one. */
-  chainVersion: u32,
-  /**
-   * `whole`: its chunks are exactly what its log has made them. `mixed`: a resync has brought some up to date.
-   * `lacking`: it has lost updates that it once had.
-   */
-  condition: oneOf(["whole", "mixed", "lacking"]),
-});
-type Condition = Value<typeof Note>["condition"];
-
-/** An empty target is a whole copy of a chain that was never written to. */
-const NO_NOTE: Value<typeof Note> = { chainVersion: 0, condition: "whole" };
+type Condition = Note["condition"];
 
 /** This node's target of one chain: its chunks, its log, and whatever post the chain gives it. */
 export class Replica {
@@ -35,7 +23,8 @@ export class Replica {
   readonly log: UpdateLog;
   #chain: Chain | undefined;
   #state: TargetState = "offline";
-  #chainVersion: number;
+  /** The newest that it has seen, in this run or an earlier one. */
+  #newest: Chain | undefined;
   #condition: Condition;
   #unsavedNotes = 0;
   #savedNotes = 0;
@@ -56,9 +45,10 @@ export class Replica {
     this.store = engine.target(chain);
     this.log = new UpdateLog(this.store, () => this.advance());
     const { note } = this.store;
-    const { chainVersion, condition } = note === undefined ? NO_NOTE : decode(Note, note);
-    this.#chainVersion = chainVersion;
-    this.#condition = condition;
+    const saved = note && decode(Note, note);
+    this.#newest = saved?.chain;
+    // An empty target is a whole copy of a chain that was never written to.
+    this.#condition = saved?.condition ?? "whole";
   }
 
   get post(): Post | undefined {
@@ -109,14 +99,15 @@ export class Replica {
 
   /** Leaves the old post at once, since a lease that came with this chain does not cover it. */
   follow(chain: Chain): void {
-    if (chain.version < this.#chainVersion || chain.version === this.#chain?.version) return;
+    const seen = this.#newest?.version ?? 0;
+    if (chain.version < seen || chain.version === this.#chain?.version) return;
     this.#leavePost();
     const target = chain.targets.find(({ node }) => node === this.node.id);
     // A state that was given to an earlier formatting of the disk is not this target's.
     this.#state = target?.incarnation === this.engine.incarnation ? target.state : "offline";
-    if (this.#isRelied && this.#chainVersion < chain.foundedAt) this.#foundHistory(chain);
+    this.#newest = chain;
+    if (this.#isRelied && seen < chain.foundedAt) this.#foundHistory(chain);
     this.#chain = chain;
-    this.#chainVersion = chain.version;
     this.#takePost(chain).catch(expectFault);
   }
 
@@ -241,7 +232,7 @@ export class Replica {
 
   async #saveNote(): Promise<void> {
     this.#unsavedNotes++;
-    await this.store.saveNote(encode(Note, { chainVersion: this.#chainVersion, condition: this.#condition }));
+    await this.store.saveNote(encode(Note, { chain: must(this.#newest), condition: this.#condition }));
     this.#unsavedNotes--;
     this.#savedNotes++;
   }

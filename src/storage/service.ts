@@ -22,6 +22,8 @@ export interface StorageOptions extends ServiceOptions {
   readonly disks: readonly DiskOptions[];
   readonly limits?: Partial<StorageLimits>;
   readonly sizes?: EngineSizes;
+  /** Kept on every disk, for a rebuild that has nothing else: how the cluster is set up. */
+  readonly setup?: string;
 }
 
 export interface StorageService extends Service {
@@ -30,7 +32,7 @@ export interface StorageService extends Service {
 
 export async function startStorage(host: Host, options: StorageOptions): Promise<StorageService> {
   if (options.disks.length === 0) throw new Fault("Invalid", "a storage node needs at least one disk");
-  const { id, cluster, sizes } = options;
+  const { id, cluster, sizes, setup = "" } = options;
   const limits = { ...DEFAULT_LIMITS, ...options.limits };
   const link = linkService(host, options, "storage");
   const server = new RpcServer(host, options.secret);
@@ -49,11 +51,11 @@ export async function startStorage(host: Host, options: StorageOptions): Promise
     renounceLease: () => presence?.renounce(),
     announce: () => presence?.hurry(),
   };
-  const bays = options.disks.map((disk, place) => new Bay(node, { ...disk, cluster, place, sizes }));
+  const bays = options.disks.map((disk, place) => new Bay(node, { ...disk, cluster, place, sizes, setup }));
   const replicas = () => bays.flatMap((bay) => [...bay.replicas.values()]);
   const neighbours = new Neighbours(host, id, new Peers(link), node.announce);
   const stopFollowing = link.routing.onChange((routing) => {
-    for (const bay of bays) bay.follow(routing.chains);
+    for (const bay of bays) bay.follow(routing);
     neighbours.follow(routing);
     node.announce();
   });

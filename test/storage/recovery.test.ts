@@ -128,7 +128,7 @@ describe("a restarted target", () => {
       node.cutPower("drop");
       node.start();
       await cluster.until(() => node.service !== undefined);
-      node.bays[0].follow(old.chains);
+      node.bays[0].follow({ ...cluster.routing, chains: old.chains });
     }
     await world.advance(100);
     expect(await run(readAt(tail, "k"))).toBe("NotServing");

@@ -15,7 +15,7 @@ export const STUCK_MS = 100_000;
 /** A healthy cluster, one of its chains, and ways to act on that chain. Calls need the world to be running. */
 export async function scene(shape = {}, seed = 1) {
   const world = new World(seed);
-  const cluster = await SimCluster.start(world, shape);
+  const cluster = await SimCluster.start(world, { mirror: undefined, ...shape });
   const client = await cluster.connect("client");
   const { chains } = client.link;
   // It knows nothing of the routing, so it keeps calling nodes that the manager has given up on.
