@@ -14,14 +14,14 @@ import {
 import { DRAFT_SUFFIX, makeDirectory, writeDurably } from "./durable.ts";
 import { kvDir } from "./job.ts";
 import { lockHolder, poll, tryLock } from "./lock.ts";
-import { canonical, contents, isWithin } from "./places.ts";
+import { canonical, contents, isWithin, PLAN_NAME } from "./places.ts";
 import { addressOf, formatPlan, type Plan, readPlan, type ServicePlan, withRole } from "./plan.ts";
 import { LOGS_NAME } from "./spawn.ts";
+import { createStore, holdsAnything, isLost, STORE_ROLES, type StoreRole } from "./stores.ts";
 import { quoted, warn } from "./terminal.ts";
 
-const PLAN_NAME = "plan.json";
 const COMMAND_LOCK_NAME = "command.lock";
-const KV_ROLES = ["manager", "meta"] as const;
+const RUN_NAME = "run";
 const SECRET_BYTES = 32;
 const TURN_TIMEOUT_MS = 120_000;
 
@@ -69,7 +69,7 @@ export class ClusterDir {
   }
 
   lockOf({ id }: ServicePlan): string {
-    return join(this.path, "run", `${id}.lock`);
+    return join(this.path, RUN_NAME, `${id}.lock`);
   }
 
   logOf({ id }: ServicePlan): string {
@@ -87,14 +87,33 @@ export class ClusterDir {
 
   /** Refuses a folder that holds anything but `expected` paths, a cluster, or the start of one. */
   checkUsable(expected: readonly string[]): void {
-    const ours: string[] = [COMMAND_LOCK_NAME, PLAN_NAME + DRAFT_SUFFIX, ...KV_ROLES];
-    const isExpected = (name: string) => expected.some((path) => isWithin(canonical(path), join(this.path, name)));
-    const stranger = contents(this.path).find((name) => !ours.includes(name) && !isExpected(name));
-    const hasData = KV_ROLES.some((role) => contents(kvDir(this.path, role)).length > 0);
+    const hasStranger = this.#hasStranger(expected);
+    const hasData = STORE_ROLES.some((role) => holdsAnything(kvDir(this.path, role)));
     // Asked last: another `up` writes the plan before any of the above.
-    if ((stranger === undefined && !hasData) || existsSync(this.planFile)) return;
-    const fix = hasData ? `restore its ${PLAN_NAME}, or give --dir another folder` : "give --dir a new or empty folder";
+    if ((!hasStranger && !hasData) || existsSync(this.planFile)) return;
+    const fix =
+      hasData || this.#wasCluster
+        ? `restore its ${PLAN_NAME}, run ${this.command("rebuild")}, or give --dir another folder`
+        : "give --dir a new or empty folder";
     throw new Fault("Invalid", `${this.path} is not a cluster, and is not empty; ${fix}`);
+  }
+
+  /** For a folder with no plan: refuses one that was never a cluster, and holds anything but `disks`. */
+  checkRebuildable(disks: readonly string[]): void {
+    if (this.#wasCluster || !this.#hasStranger(disks)) return;
+    throw new Fault("Invalid", `${this.path} is not a cluster, and is not empty; give --dir a new or empty folder`);
+  }
+
+  lostStores(): StoreRole[] {
+    return STORE_ROLES.filter((role) => isLost(kvDir(this.path, role)));
+  }
+
+  /** Starting afresh would show an empty file system, and reuse the ids of files that the disks still hold. */
+  checkStores(): void {
+    for (const role of this.lostStores()) {
+      const fix = `run ${this.command("rebuild")} to restore it from the storage disks`;
+      throw new Fault("NotFound", `the store in ${kvDir(this.path, role)} is missing or incomplete; ${fix}`);
+    }
   }
 
   /** Runs `action` while no other `up` or `down` does. */
@@ -102,7 +121,7 @@ export class ClusterDir {
     makeDirectory(this.path);
     const lock = await poll(TURN_TIMEOUT_MS, () => tryLock(join(this.path, COMMAND_LOCK_NAME)));
     if (lock === undefined) {
-      throw new Fault("InUse", `another "catena up" or "catena down" is at work in ${this.path}; let it end first`);
+      throw new Fault("InUse", `another "catena up", "down" or "rebuild" is at work in ${this.path}; let it end first`);
     }
     try {
       return await action();
@@ -113,38 +132,50 @@ export class ClusterDir {
 
   /** The cluster exists from the moment that its plan does. */
   create(plan: Plan): void {
-    for (const role of KV_ROLES) makeDirectory(kvDir(this.path, role));
+    for (const role of STORE_ROLES) createStore(kvDir(this.path, role));
     // A disk that cannot be made must be refused before the plan names it.
     for (const { path } of plan.services.flatMap(({ disks }) => disks)) if (isAbsolute(path)) makeDirectory(path);
-    writeDurably(this.planFile, formatPlan(plan));
-    this.#writeClusterFile(plan);
+    this.writePlan(plan);
+    this.writeClusterFile(plan);
   }
 
-  /** Checks that the directory is whole, and returns its cluster file. */
+  writePlan(plan: Plan): void {
+    writeDurably(this.planFile, formatPlan(plan));
+  }
+
+  /** Readies the directory for services, and returns its cluster file. */
   async open(plan: Plan): Promise<ClusterFile> {
-    // Starting afresh would show an empty file system, and reuse the ids of files that the disks still hold.
-    const lost = KV_ROLES.map((role) => kvDir(this.path, role)).find((path) => !existsSync(path));
-    if (lost !== undefined) throw new Fault("NotFound", `${lost} is missing; restore it, or make another cluster`);
     if (!existsSync(this.clusterFile)) {
       if (plan.services.some((service) => this.pidOf(service) !== undefined)) {
         const fix = `restore it, or run ${this.command("down")} and then ${this.command("up")} for a new secret`;
         throw new Fault("NotFound", `${this.clusterFile} is missing; ${fix}`);
       }
-      this.#writeClusterFile(plan);
+      this.writeClusterFile(plan);
       warn(`${this.clusterFile} was missing; it now holds a new secret, so copy it to any other machines again`);
     }
     const cluster = await readClusterFile(this.clusterFile);
     if (cluster.id !== plan.id) {
       throw new Fault("Invalid", `${this.clusterFile} is another cluster's; move it away, and "catena up" writes one`);
     }
-    for (const name of ["run", LOGS_NAME]) makeDirectory(join(this.path, name));
+    for (const name of [RUN_NAME, LOGS_NAME]) makeDirectory(join(this.path, name));
     return cluster;
   }
 
-  #writeClusterFile(plan: Plan): void {
+  /** With a new secret. */
+  writeClusterFile(plan: Plan): void {
     const managers = withRole(plan, "manager").map((manager) => addressOf(plan, manager));
     const secret = toByteString(randomBytes(SECRET_BYTES));
     writeDurably(this.clusterFile, formatClusterFile({ id: plan.id, secret, managers }));
+  }
+
+  get #wasCluster(): boolean {
+    return existsSync(this.clusterFile) || [RUN_NAME, LOGS_NAME].every((name) => existsSync(join(this.path, name)));
+  }
+
+  #hasStranger(expected: readonly string[]): boolean {
+    const ours: string[] = [COMMAND_LOCK_NAME, PLAN_NAME + DRAFT_SUFFIX, ...STORE_ROLES];
+    const isExpected = (name: string) => expected.some((path) => isWithin(canonical(path), join(this.path, name)));
+    return contents(this.path).some((name) => !ours.includes(name) && !isExpected(name));
   }
 }
 

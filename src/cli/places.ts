@@ -3,6 +3,9 @@ import { existsSync, readdirSync, realpathSync, statSync } from "node:fs";
 import { basename, dirname, join, resolve } from "node:path";
 import { Fault } from "../core/errors.ts";
 
+/** In a cluster's directory. */
+export const PLAN_NAME = "plan.json";
+
 /** Absolute and free of symbolic links, as far as it exists. */
 export function canonical(path: string): string {
   const absolute = resolve(path);

@@ -50,15 +50,24 @@ export function formatPlan(plan: Plan): string {
 
 /** Undefined if there is no such file. */
 export function readPlan(path: string): Plan | undefined {
+  try {
+    return parsePlan(readFileSync(path, "utf8"), path);
+  } catch (error) {
+    if (isErrno(error, "ENOENT", "ENOTDIR")) return undefined;
+    if (isErrno(error, "EACCES")) throw new Fault("AccessDenied", `this user may not read ${path}; run as its owner`);
+    throw error;
+  }
+}
+
+/** `path` says where the text is from. */
+export function parsePlan(text: string, path: string): Plan {
   const damaged = (why: string) =>
     new Fault("Invalid", `${path} is not a cluster's plan (${why}); correct or restore it`);
   let json: { format?: unknown } | null;
   try {
-    json = JSON.parse(readFileSync(path, "utf8"));
-  } catch (error) {
-    if (isErrno(error, "ENOENT", "ENOTDIR")) return undefined;
-    if (isErrno(error, "EACCES")) throw new Fault("AccessDenied", `this user may not read ${path}; run as its owner`);
-    throw error instanceof SyntaxError ? damaged("not JSON") : error;
+    json = JSON.parse(text);
+  } catch {
+    throw damaged("not JSON");
   }
   if (typeof json?.format === "number" && json.format > PLAN_FORMAT) {
     throw new Fault("WrongFormat", `${path} has format ${json.format}, from a newer Catena; upgrade this one`);

@@ -1,7 +1,7 @@
 /** When a cluster that was just started counts as serving. */
 import type { ClusterLink } from "../chain/link.ts";
+import { takesWrites } from "../chain/routing-view.ts";
 import { retry } from "../core/retry.ts";
-import { servingCount } from "../dashboard/report.ts";
 import type { ClusterConfig } from "../files/cluster-file.ts";
 import { type ClusterStatus, clusterStatus } from "../protocol/manager.ts";
 import { SAFE_COPIES } from "../protocol/routing.ts";
@@ -34,7 +34,7 @@ async function watch({ host, manager, patienceMs }: ClusterLink, running: () => 
   };
   const started = await poll(SERVE_TIMEOUT_MS, () => look((status) => hasServices(status) || isStuck(status)));
   if (started === undefined || isStuck(started)) return { serves: false, status: started ?? (await ask()) };
-  const first = takesWrites(started) ? started : await poll(CHAINS_TIMEOUT_MS, () => look(takesWrites));
+  const first = allTakeWrites(started) ? started : await poll(CHAINS_TIMEOUT_MS, () => look(allTakeWrites));
   if (first === undefined) return { serves: true, status: await ask() };
   const whole = first.healthy ? first : await poll(RESYNC_GRACE_MS, () => look(({ healthy }) => healthy));
   return { serves: true, status: whole ?? (await ask()) };
@@ -62,6 +62,6 @@ function hasServices({ routing: { chains, nodes } }: ClusterStatus): boolean {
   return chains.length > 0 && nodes.some(({ role, state }) => role === "meta" && state === "up");
 }
 
-function takesWrites({ routing: { chains } }: ClusterStatus): boolean {
-  return chains.every((chain) => servingCount(chain) >= writeQuorum(chain.targets.length));
+function allTakeWrites({ routing: { chains } }: ClusterStatus): boolean {
+  return chains.every(takesWrites);
 }

@@ -1,4 +1,5 @@
 /** Puts a service on the real machine. A process loads the code of its own role only. */
+import { readFileSync } from "node:fs";
 import { hostname } from "node:os";
 import { join } from "node:path";
 import type { Service, ServiceOptions } from "../chain/service.ts";
@@ -9,8 +10,9 @@ import type { Kv } from "../kv/kv.ts";
 import { createHost, type SystemHost } from "../sys/system.ts";
 import { kvDir, type Running, type ServiceJob } from "./job.ts";
 import { tryLock } from "./lock.ts";
-import { deviceOf } from "./places.ts";
+import { deviceOf, PLAN_NAME } from "./places.ts";
 import type { ServiceRole } from "./plan.ts";
+import { openStore } from "./stores.ts";
 
 type Start = (host: SystemHost, options: ServiceOptions, job: ServiceJob) => Promise<Service>;
 
@@ -22,7 +24,7 @@ const STARTS: Record<ServiceRole, Start> = {
   },
   async meta(host, options, { dir }) {
     const { startMeta } = await import("../meta/service.ts");
-    return withKv(kvDir(dir, "meta"), (kv) => startMeta(host, { ...options, kv }));
+    return withKv(kvDir(dir, "meta"), (kv) => startMeta(host, { ...options, kv, mirror: {} }));
   },
   async storage(host, options, job) {
     const { startStorage } = await import("../storage/service.ts");
@@ -33,13 +35,12 @@ const STARTS: Record<ServiceRole, Start> = {
       device: `${hostname()} ${deviceOf(path)}`,
       open: async () => ({ disk: await host.openDisk(path), index: openLmdbIndex(join(path, "index")) }),
     }));
-    return startStorage(host, { ...options, disks });
+    return startStorage(host, { ...options, disks, setup: readFileSync(join(job.dir, PLAN_NAME), "utf8") });
   },
 };
 
 async function withKv(dir: string, start: (kv: Kv) => Promise<Service>): Promise<Service> {
-  const { openLmdbKv } = await import("../kv/lmdb-kv.ts");
-  const kv = await openLmdbKv(dir);
+  const kv = await openStore(dir);
   const service = await start(kv);
   return { address: service.address, close: () => service.close().finally(() => kv.close()) };
 }

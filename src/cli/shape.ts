@@ -60,7 +60,8 @@ function checkNewDisks(dir: string, disks: readonly DiskPlan[]): void {
       throw new Fault("Invalid", `the disk ${path} would hold the cluster's directory; give it a directory of its own`);
     }
     if (contents(path).length > 0) {
-      throw new Fault("InUse", `the disk ${path} is not empty, and may be another server's; name a new or empty one`);
+      const fix = 'name a new or empty one, or see "catena rebuild" if its cluster lost its directory';
+      throw new Fault("InUse", `the disk ${path} is not empty, and may be another server's; ${fix}`);
     }
   }
 }
@@ -84,7 +85,7 @@ function dealDisks(dir: string, nodes: number, given: readonly DiskPlan[]): Disk
   });
 }
 
-function planDisk(dir: string, absolute: string, capacity: number | undefined): DiskPlan {
+export function planDisk(dir: string, absolute: string, capacity: number | undefined): DiskPlan {
   const path = isWithin(absolute, dir) ? relative(dir, absolute) : absolute;
   return capacity === undefined ? { path } : { path, capacity };
 }

@@ -63,6 +63,8 @@ function verdict({ healthy, routing, nodes }: ClusterStatus, ailing: readonly Ch
   }
   if (ailing.length > 0) return `Degraded: a target is not serving in ${ailing.length} of ${chains}`;
   if (!healthy) return "Degraded: a node has stopped answering, or has only just started";
+  const warned = nodes.find(({ info, state }) => state === "up" && info.warning !== undefined);
+  if (warned !== undefined) return `Degraded: ${warned.info.warning}`;
   return `Healthy: every target of ${chains} is serving`;
 }
 

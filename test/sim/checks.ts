@@ -3,6 +3,7 @@ import assert from "node:assert/strict";
 import { checksum } from "../../src/core/checksum.ts";
 import { formatVersion } from "../../src/core/version.ts";
 import type { AuditedEngine } from "../../src/engine/contract.ts";
+import { END_OF_PIECES, PIECES } from "../../src/meta/mirror-format.ts";
 import { END_OF_CHUNK_KEYS } from "../../src/protocol/chunks.ts";
 import type { Replica } from "../../src/storage/replica.ts";
 import type { SimCluster, SimNode } from "./cluster.ts";
@@ -48,16 +49,25 @@ export async function checkReplicasAgree(cluster: SimCluster): Promise<void> {
   await Promise.all(chains);
 }
 
-/** The chunks that hold data, on any target. */
-export function chunksWithData(cluster: SimCluster): number {
+function countChunks(cluster: SimCluster, start: string, end: string): number {
   const chunks = cluster.storage.flatMap(({ replicas }) =>
-    replicas.flatMap(({ store }) => store.list("\0", END_OF_CHUNK_KEYS, 1e6)),
+    replicas.flatMap(({ store }) => store.list(start, end, 1e6)),
   );
   return chunks.filter(({ length }) => length > 0).length;
 }
 
-/** The blocks in use on all disks. Fails if one has no owner, or two. */
+/** Of the metadata's second copy, on any target. Each has one block. */
+export function mirrorPieces(cluster: SimCluster): number {
+  return countChunks(cluster, PIECES, END_OF_PIECES);
+}
+
+/** The chunks that hold users' data, on any target. */
+export function chunksWithData(cluster: SimCluster): number {
+  return countChunks(cluster, "\0", END_OF_CHUNK_KEYS) - mirrorPieces(cluster);
+}
+
+/** The blocks in use on all disks, bar the second copy's. Fails if one has no owner, or two. */
 export function auditBlocks(cluster: SimCluster): number {
   const audits = cluster.storage.flatMap(({ bays }) => bays.map(({ engine }) => (engine as AuditedEngine).audit()));
-  return audits.reduce((sum, { blocks, blocksInTransit }) => sum + blocks + blocksInTransit, 0);
+  return audits.reduce((sum, { blocks, blocksInTransit }) => sum + blocks + blocksInTransit, 0) - mirrorPieces(cluster);
 }

@@ -15,6 +15,7 @@ import { Cluster } from "../../src/files/cluster.ts";
 import type { Kv } from "../../src/kv/kv.ts";
 import { startManager } from "../../src/manager/service.ts";
 import type { MetaSettings } from "../../src/meta/metadata.ts";
+import type { MirrorSettings } from "../../src/meta/mirror.ts";
 import { startMeta } from "../../src/meta/service.ts";
 import { type ClusterStatus, clusterStatus } from "../../src/protocol/manager.ts";
 import { DEFAULT_TABLE, type Routing } from "../../src/protocol/routing.ts";
@@ -28,7 +29,7 @@ import { FakeKv } from "./kv.ts";
 import type { ProcessOptions, SimProcess, World } from "./world.ts";
 
 export const SECRET = "a secret for simulated clusters.";
-const CLUSTER = "simulated";
+export const CLUSTER = "simulated";
 const PORT = 7400;
 const POLL_MS = 100;
 
@@ -44,6 +45,8 @@ export interface Shape {
   readonly limits: Partial<StorageLimits>;
   readonly sizes: Partial<EngineSizes>;
   readonly meta: Partial<MetaSettings>;
+  /** Undefined for no second copy of the metadata. */
+  readonly mirror: Partial<MirrorSettings> | undefined;
 }
 
 const DEFAULT_SHAPE: Shape = {
@@ -58,6 +61,7 @@ const DEFAULT_SHAPE: Shape = {
   limits: {},
   sizes: {},
   meta: {},
+  mirror: { pieceBytes: 4 * KiB, minLogBytes: 64 * KiB },
 };
 
 /** One service on a machine of its own, which has its name. It outlives the processes that run it. */
@@ -151,7 +155,7 @@ export class SimNode {
     }
     if (this.role === "meta") {
       const settings = { layout: { table: DEFAULT_TABLE, chunkSize: shape.chunkSize, stripe: 16 }, ...shape.meta };
-      return startMeta(host, { ...options, kv: metaKv.connect(host), settings });
+      return startMeta(host, { ...options, kv: metaKv.connect(host), settings, mirror: shape.mirror });
     }
     const disks = this.devices.map((device) => ({
       path: device.path,
@@ -180,8 +184,9 @@ export interface ClientOptions extends FileOptions {
 export class SimCluster {
   readonly world: World;
   readonly shape: Shape;
-  readonly managerKv = new FakeKv();
-  readonly metaKv = new FakeKv();
+  /** Replace one to lose it. */
+  managerKv = new FakeKv();
+  metaKv = new FakeKv();
   readonly managers: SimNode[];
   readonly metas: SimNode[];
   readonly storage: SimNode[];

@@ -1,7 +1,11 @@
-import { Fault } from "../../core/errors.ts";
+import { expectFault, Fault } from "../../core/errors.ts";
+import { unshipped } from "../../meta/mirror.ts";
+import { withHost } from "../admin.ts";
 import { ClusterDir, type DirFlags } from "../cluster-dir.ts";
+import { kvDir } from "../job.ts";
 import { takeDown } from "../services.ts";
-import { say } from "../terminal.ts";
+import { hasData, openStore } from "../stores.ts";
+import { say, warn } from "../terminal.ts";
 
 export async function run(flags: DirFlags): Promise<void> {
   const dir = ClusterDir.find(flags);
@@ -9,6 +13,19 @@ export async function run(flags: DirFlags): Promise<void> {
   if (plan === undefined) {
     throw new Fault("NotFound", `${dir.path} is not a cluster; give --dir the folder that "catena up" was given`);
   }
-  const wasRunning = await dir.exclusively(() => takeDown(dir, plan));
+  const wasRunning = await dir.exclusively(async () => {
+    const stopped = await takeDown(dir, plan);
+    if (stopped) await warnIfUnshipped(dir).catch(expectFault);
+    return stopped;
+  });
   say(wasRunning ? `Stopped the cluster in ${dir.path}.` : `The cluster in ${dir.path} was not running.`);
+}
+
+/** A metadata service ships all as it stops, unless it was dead already or the chains took no writes. */
+async function warnIfUnshipped(dir: ClusterDir): Promise<void> {
+  const path = kvDir(dir.path, "meta");
+  if (!hasData(path)) return;
+  const kv = await openStore(path);
+  if ((await withHost((host) => unshipped(host, kv)).finally(() => kv.close())) === 0) return;
+  warn(`the latest changes are in ${path} alone; the next ${dir.command("up")} adds them to its second copy`);
 }

@@ -13,6 +13,8 @@ export async function run(flags: { cluster?: string; json?: boolean }): Promise<
 
   const { verdict, space, tables } = describeStatus(status);
   say(verdict);
+  const warnings = status.nodes.flatMap(({ info, state }) => (state === "up" && info.warning) || []);
+  for (const warning of new Set(warnings)) if (!verdict.endsWith(warning)) say(`Also, ${warning}`);
   say(`Space: ${space}`);
   const dashboard = dashboardOf(status, cluster.secret);
   if (dashboard !== undefined) say(`Status page: ${dashboard}`);

@@ -33,7 +33,10 @@ export async function run(flags: Flags): Promise<void> {
   }
   const plan = await dir.exclusively(async () => {
     const existing = dir.plan();
-    if (existing !== undefined) checkAgreement(dir.path, existing, flags);
+    if (existing !== undefined) {
+      checkAgreement(dir.path, existing, flags);
+      dir.checkStores();
+    }
     const plan = existing ?? draft ?? (await makePlan(dir.path, flags));
     const mountPoint = flags.mount && (await prepareMountPoint(flags.mount, plan));
     if (existing === undefined) dir.create(plan);
