@@ -1,6 +1,7 @@
 import { Presence } from "../chain/presence.ts";
 import { describeService, linkService, type Service, type ServiceOptions } from "../chain/service.ts";
 import type { Kv } from "../kv/kv.ts";
+import { clusterSpace } from "../protocol/manager.ts";
 import type { Routing } from "../protocol/routing.ts";
 import { RpcServer } from "../rpc/server.ts";
 import type { Host } from "../sys/host.ts";
@@ -41,6 +42,7 @@ export async function startMeta(host: Host, options: MetaOptions): Promise<Servi
       chains: link.chainsWith(CHAIN_PATIENCE_MS),
       table: (id: number) => link.routing.table(id),
       onDuty,
+      space: () => link.manager.call(clusterSpace, undefined),
       secured: async () => mirror?.secured(),
     };
     metadata = await Metadata.open(host, mirror?.kv ?? options.kv, around, options.settings);

@@ -50,12 +50,13 @@ test("a full disk gives ENOSPC, even for a delayed write, while reads and delete
     for i in range(count):
         same(get(f"{B}/{i}"), block[:1 << 19])
         os.unlink(f"{B}/{i}")
+    # The trash gives up this much by itself, and the rest as writers ask.
     deadline = time.monotonic() + 60
-    while os.statvfs(A).f_bavail * 4096 < 16 << 20:
+    while os.statvfs(A).f_bavail * 4096 < 4 << 20:
         assert time.monotonic() < deadline
         time.sleep(0.1)
-    put(A + "/large", block * 8)
-    same(get(B + "/large"), block * 8)`;
+    put(A + "/large", block * 32)
+    same(get(B + "/large"), block * 32)`;
   const paths = await Promise.all([box.mount("a"), box.mount("b")]);
   expect(await complaints(startPython(box, script, paths, { timeoutMs: 150_000 }))).toBe("");
   await box.healthy();

@@ -4,7 +4,7 @@ import { KiB } from "../../src/core/bytes.ts";
 import { recoverRouting, storeRouting } from "../../src/manager/rebuild.ts";
 import { rebuildMetadata } from "../../src/meta/rebuild.ts";
 import { recall } from "../../src/storage/notes.ts";
-import { checkReplicasAgree, chunksWithData } from "../sim/checks.ts";
+import { checkMirror, checkReplicasAgree, chunksWithData } from "../sim/checks.ts";
 import { CLUSTER, type Shape, SimCluster, type SimNode } from "../sim/cluster.ts";
 import { TINY_SIZES } from "../sim/disk.ts";
 import { FakeKv } from "../sim/kv.ts";
@@ -117,7 +117,7 @@ test("a file in the trash keeps its chunks", async () => {
 test("a clean stop loses nothing", async () => {
   const { world, cluster, connect, cutPower, rebuildMeta } = await rig();
   const { files } = await connect();
-  await world.run(files.writeFile("/last", "word").then(() => cluster.metas[0].stop()));
+  await world.run(files.writeFile("/last", "word").then(() => checkMirror(cluster)));
   cutPower();
   await rebuildMeta();
   expect(await world.run((await connect()).files.readFile("/last", "utf8"))).toBe("word");

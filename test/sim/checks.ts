@@ -3,10 +3,14 @@ import assert from "node:assert/strict";
 import { checksum } from "../../src/core/checksum.ts";
 import { formatVersion } from "../../src/core/version.ts";
 import type { AuditedEngine } from "../../src/engine/contract.ts";
+import { END_OF_DATA } from "../../src/kv/journal.ts";
 import { END_OF_PIECES, PIECES } from "../../src/meta/mirror-format.ts";
+import { restore } from "../../src/meta/mirror-restore.ts";
+import { Shelf } from "../../src/meta/mirror-shelf.ts";
 import { END_OF_CHUNK_KEYS } from "../../src/protocol/chunks.ts";
 import type { Replica } from "../../src/storage/replica.ts";
 import type { SimCluster, SimNode } from "./cluster.ts";
+import { FakeKv } from "./kv.ts";
 
 const replicasOf = (cluster: SimCluster, chain: number) => cluster.members(chain).map((node) => node.replica(chain));
 
@@ -47,6 +51,16 @@ export async function checkReplicasAgree(cluster: SimCluster): Promise<void> {
     for (const other of others) assert.deepEqual(other, first, `the replicas of chain ${id} differ`);
   });
   await Promise.all(chains);
+}
+
+/** Once the metadata services have stopped cleanly, their second copy alone gives the same store. */
+export async function checkMirror(cluster: SimCluster): Promise<void> {
+  await Promise.all(cluster.metas.map((node) => node.stop()));
+  const { host, chains, routing } = cluster.observer;
+  const fresh = new FakeKv();
+  await restore(host, new Shelf(chains, routing), fresh.connect(host), assert.fail);
+  const data = (store: FakeKv) => store.dump().filter(({ key }) => key < END_OF_DATA);
+  assert.deepEqual(data(fresh), data(cluster.metaKv), "the second copy differs from the metadata");
 }
 
 function countChunks(cluster: SimCluster, start: string, end: string): number {
