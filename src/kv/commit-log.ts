@@ -3,7 +3,7 @@
  * scattered pages, and an append here takes one.
  *
  * The log runs in epochs. One ends with the record that reaches `EPOCH_BYTES`, and two files take turns to hold them.
- * A record is a u32 length, a u32 checksum and a list of changes. The checksum continues that of the record before, or
+ * A record is a u32 length, a u32 checksum and a condensed list of changes. The checksum continues that of the record before, or
  * starts from the epoch's number, so what an earlier epoch or a dead writer left in a file never passes for a record.
  *
  * The file `head` says how far the log is flushed, and readers go no further. It is never flushed itself:
@@ -18,7 +18,7 @@ import { checksum } from "../core/checksum.ts";
 import { Fault, must } from "../core/errors.ts";
 import { decode, encode, struct, u32, u53 } from "../core/layout.ts";
 import { declare, describeErrno, ERRNO, flock, LOCK_EX, LOCK_NB } from "../sys/libc.ts";
-import { Changes } from "./journal.ts";
+import { Changes, condense, expand } from "./journal.ts";
 import { END_OF_KEYS } from "./kv.ts";
 import { type ChangeTree, changesIn, type KeyChange, withChange } from "./overlay.ts";
 
@@ -137,7 +137,7 @@ export class CommitLog {
   /** Under the lock, caught up, and with at most one ended epoch, since the one before that shares this one's file. */
   async append(tree: ChangeTree): Promise<void> {
     const changes = [...changesIn(tree, "", END_OF_KEYS)];
-    const body = encode(Changes, changes);
+    const body = encode(Changes, condense(changes));
     const header = { length: body.length, checksum: checksum(body, this.#checksum) };
     const file = this.#fileOf(this.#epoch);
     try {
@@ -193,7 +193,7 @@ export class CommitLog {
     if (header.length === 0 || start + header.length > fstatSync(file.fd).size) return undefined;
     const body = readAt(file.fd, start, header.length);
     if (checksum(body, this.#checksum) !== header.checksum) return undefined;
-    this.#advance(decode(Changes, body), header.length, header.checksum);
+    this.#advance(expand(decode(Changes, body)), header.length, header.checksum);
     return { file, offset, length: HEADER_BYTES + header.length };
   }
 

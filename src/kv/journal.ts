@@ -5,14 +5,15 @@
 import { type ByteString, ordered64 } from "../core/bytes.ts";
 import { byteString, bytes, decode, encode, list, optional, struct, u53, type Value } from "../core/layout.ts";
 import type { Reads, Transaction } from "./kv.ts";
-import { changesIn, type Overlay } from "./overlay.ts";
+import { changesIn, type KeyChange, type Overlay } from "./overlay.ts";
 
 /** The keys from this one on are the journal's and its reader's, and changes to them are not recorded. */
 export const END_OF_DATA: ByteString = "\xfe\xff";
 
 /** A u53: the number of the last row. The first is 1. */
 const HEAD_KEY = `${END_OF_DATA}head`;
-const rowKey = (row: number): ByteString => `${END_OF_DATA}row${ordered64(row)}`;
+const ROWS = `${END_OF_DATA}row`;
+const rowKey = (row: number): ByteString => ROWS + ordered64(row);
 
 /** Without a value, the key is cleared. Sums and cleared ranges are spelt out, so applying it twice does no harm. */
 export const Changes = list(struct({ key: byteString, value: optional(bytes) }));
@@ -30,6 +31,21 @@ export function addRow(draft: Overlay, wallMs: number): void {
   const row = decode(u53, head) + 1;
   draft.change(rowKey(row), encode(Row, { at: Math.floor(wallMs), changes }));
   draft.change(HEAD_KEY, encode(u53, row));
+}
+
+/** For an engine's own log: a group's changes, less those that its row repeats. */
+export function condense(changes: readonly KeyChange[]): readonly KeyChange[] {
+  return changes.findLast(addsRow) === undefined ? changes : changes.filter(({ key }) => key >= END_OF_DATA);
+}
+
+/** Undoes `condense`. */
+export function expand(changes: readonly KeyChange[]): readonly KeyChange[] {
+  const row = changes.findLast(addsRow)?.value;
+  return row === undefined ? changes : [...decode(Row, row).changes, ...changes];
+}
+
+function addsRow({ key, value }: KeyChange): boolean {
+  return value !== undefined && key.startsWith(ROWS);
 }
 
 export function startJournal(transaction: Transaction): void {

@@ -16,17 +16,19 @@ export interface MirrorSettings {
   readonly lagMs: number;
   /** The most that a piece holds, unless one row or value is larger. */
   readonly pieceBytes: number;
-  /** A checkpoint is due once the log outgrows both this and the last checkpoint. */
+  /** No checkpoint is due while the log is smaller. */
   readonly minLogBytes: number;
 }
 
 const DEFAULT_SETTINGS: MirrorSettings = {
-  lagMs: 100,
+  lagMs: 250,
   // With its framing, it fits a block of 1 MiB.
   pieceBytes: 960 * KiB,
   minLogBytes: 2 * MiB,
 };
 
+/** A checkpoint is due once the log is this many times as large as the last one. Space is traded for work. */
+const LOG_PER_CHECKPOINT = 3;
 /** Each round also ships what a dead service left behind. */
 const ROUND_MS = 1000;
 /** Outlasts a failover. */
@@ -192,7 +194,10 @@ export class Mirror {
     const { ledger } = await shipper.progress();
     const loss = this.#lossIn(ledger);
     const { logged = 0, bytes = 0 } = ledger.checkpoint ?? {};
-    if (loss === undefined && ledger.logged - logged < Math.max(bytes, this.#settings.minLogBytes)) {
+    if (
+      loss === undefined &&
+      ledger.logged - logged < Math.max(LOG_PER_CHECKPOINT * bytes, this.#settings.minLogBytes)
+    ) {
       this.#damage = undefined;
       return;
     }

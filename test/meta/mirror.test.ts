@@ -15,7 +15,7 @@ import { type Shape, SimCluster } from "../sim/cluster.ts";
 import { FakeKv } from "../sim/kv.ts";
 import { World } from "../sim/world.ts";
 
-const SETTINGS = { pieceBytes: KiB, minLogBytes: 32 * KiB };
+const SETTINGS = { lagMs: 100, pieceBytes: KiB, minLogBytes: 32 * KiB };
 /** Each node is a chain of its own, so that chains die alone. */
 const LONE_CHAINS = { replicas: 1 };
 
