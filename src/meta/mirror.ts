@@ -100,6 +100,7 @@ export class Mirror {
     this.#settings = settings;
     this.kv = {
       begin: () => {
+        if (this.#closed) throw new Fault("Closed", "the metadata service is stopping");
         this.#shipSoon();
         return kv.begin();
       },
@@ -138,15 +139,19 @@ export class Mirror {
     }
   }
 
-  /** Ships what is left, if any chain would take it. Call it once the service commits no more. */
+  /** Lets no transaction begin, and ships what is left, if any chain would take it. */
   async close(): Promise<void> {
     const { host, shelf, shipper } = this.#tools;
     this.#closed = true;
     this.#soon?.cancel();
     for (const job of this.#jobs) job.cancel();
     if (shelf.writable.length === 0 || shipper.outdated !== undefined) return;
-    await this.secured().catch((error) => host.log.warn({ cause: expectFault(error).message }, "stopping unshipped"));
-    await shipper.recorded();
+    try {
+      // The second time is for commits that were under way during the first.
+      for (let pass = 0; pass < 2; pass++) await this.secured().then(() => shipper.recorded());
+    } catch (error) {
+      host.log.warn({ cause: expectFault(error).message }, "the second copy lacks the latest changes");
+    }
   }
 
   async #secure(ledger: Ledger, head: number, attempt: { cause: string; readonly over: boolean }): Promise<void> {

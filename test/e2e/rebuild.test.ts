@@ -131,3 +131,19 @@ test("status and down say when the second copy lags", async () => {
   await until("status says so", async () => /second copy is falling behind/.test(await box.catena("status")));
   expect((await box.attempt(["down"])).stderr).toMatch(/latest changes are in .*meta alone/);
 });
+
+test("with consent, chains whose last serving disk is gone go on from their heirs", async () => {
+  const box = await clusterWithNote("--nodes", "2");
+  await until("all is shipped", async () => Date.now() - fs.statSync(join(box.dir, "meta/head")).mtimeMs > 1500);
+  await box.kill([(await box.node("storage-1")).pid]);
+  await until("the chains have dropped it", async () =>
+    (await box.status()).chains.every(({ targets }) => targets[1].state === "offline"),
+  );
+  await box.kill();
+  lose(box, "meta", "storage-2");
+  const verb = JSON.stringify(join(REPOSITORY, "dist/cli/verbs/rebuild.js"));
+  const outcome = await box.start(process.execPath, ["-e", `import(${verb}).then(({ run }) => run({ yes: true }))`])
+    .ended;
+  expect(outcome.code, outcome.stderr).toBe(0);
+  await expectWorking(box);
+});

@@ -142,6 +142,20 @@ test("a commit arrives within the lag, a dead service's within a round, and an i
   });
 });
 
+test("a service that stops ships all, though its background work is still committing", async () => {
+  const { world, store, serve, restored } = await rig();
+  await world.run(async () => {
+    const service = await serve();
+    const work = (async () => {
+      for (;;) await service.change();
+    })().catch(expectFault);
+    await world.sleep(20);
+    await service.mirror.close();
+    expect(await work).toMatchObject({ code: "Closed" });
+    expect(await restored()).toBe(dataOf(store));
+  });
+});
+
 test("the copy and the journal stay small, however much changes", async () => {
   const { world, cluster, store, serve, restored } = await rig();
   await world.run(async () => {
