@@ -47,7 +47,7 @@ test("after SIGKILL under load and the loss of both stores, all up to the printe
       }
     }));`,
   );
-  await untilPrinted(load, "\n401 ");
+  await untilPrinted(load, "\n801 ");
   const killedAt = Date.now();
   await box.kill();
   lose(box, "meta", "manager");
