@@ -34,6 +34,13 @@ export const FAULTS = {
   WritesLost: final("EIO"),
   SessionExpired: final("EIO"),
 
+  // Locks and leases
+  WouldBlock: final("EAGAIN"),
+  Deadlock: final("EDEADLK"),
+  NoLocks: final("ENOLCK"),
+  Interrupted: final("EINTR"),
+  Appending: final("EBUSY"),
+
   // Chains
   StaleChain: passing,
   NotServing: passing,

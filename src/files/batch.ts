@@ -30,6 +30,8 @@ export class Batch {
   state: "gathering" | "due" | "sent" | "durable" | "lost" = "gathering";
   /** The offset after its last byte. */
   end = 0;
+  /** How long the file may be said to be once it has retired. That leaves out the first part of an append. */
+  vouches = 0;
   /** The generation that it was last sent under. */
   generation = 0;
   timer: Timer | undefined;

@@ -1,23 +1,24 @@
 /** The file system by inode number. Names are bytes. It checks no permissions: the mount's kernel does. */
 import type { ClusterLink } from "../chain/link.ts";
 import type { ByteString } from "../core/bytes.ts";
-import { expectFault } from "../core/errors.ts";
+import { expectFault, isFault } from "../core/errors.ts";
 import { type ClusterStatus, clusterSpace, clusterStatus, type Space } from "../protocol/manager.ts";
 import type { Changed, Inode, Remover, RenameMode, RequestOf, ResponseOf, Step } from "../protocol/meta.ts";
 import * as meta from "../protocol/meta.ts";
 import type { Caller } from "../protocol/trees.ts";
 import * as xattrs from "../protocol/xattrs.ts";
 import { askManager } from "./ask-manager.ts";
-import { type FileContext, type FileOptions, makeContext } from "./context.ts";
-import { expectFile, type FileInode } from "./file-state.ts";
-import { type Access, type ContentStamp, Handle } from "./handle.ts";
+import { type FileContext, type FileOptions, makeContext, type PageCache } from "./context.ts";
+import { expectFile } from "./file-state.ts";
+import { type Access, Handle } from "./handle.ts";
+import { Locks } from "./locks.ts";
 import { closedClient } from "./meta-client.ts";
 import type { OpenFile } from "./open-file.ts";
 import { OpenFiles } from "./open-files.ts";
 import { Trash } from "./trash.ts";
 import { Trees } from "./trees.ts";
 
-export type { FileOptions } from "./context.ts";
+export type { FileOptions, PageCache } from "./context.ts";
 export type { Access, ContentStamp, Handle } from "./handle.ts";
 
 export interface Place {
@@ -61,6 +62,7 @@ export type Renamed = Omit<ResponseOf<typeof meta.rename>, "held">;
 export class FileClient {
   readonly link: ClusterLink;
   readonly trees: Trees;
+  readonly locks: Locks;
   readonly #context: FileContext;
   readonly #files: OpenFiles;
   readonly #handles = new Set<Handle>();
@@ -71,6 +73,12 @@ export class FileClient {
     this.#context = makeContext(link, options);
     this.#files = new OpenFiles(this.#context);
     this.trees = new Trees(this.#context.meta);
+    this.locks = new Locks(this.#context, this.#files);
+  }
+
+  /** Lets the client keep a cache above it right. */
+  cacheIn(pages: PageCache): void {
+    this.#context.pages = pages;
   }
 
   async lookup(parent: number, name: ByteString, via?: readonly Step[]): Promise<Inode> {
@@ -95,7 +103,7 @@ export class FileClient {
 
   /** Takes effect after this client's earlier writes. The file need not be open. */
   truncate(inode: number, length: number): Promise<Inode> {
-    return this.#files.using(inode, (file) => file.truncate(length));
+    return this.#files.using(inode, (file) => this.#truncate(file, length));
   }
 
   /** Opens a regular file. It then shows all that any client closed or synced before. */
@@ -106,14 +114,18 @@ export class FileClient {
       if (!write) return this.#newHandle(file, await service.call(meta.open, { inode, via }), undefined, options);
       await file.awaitWriter();
       // This client's earlier writes must land before a truncate does.
-      const cutNow = truncate && file.writer === undefined;
-      const [handle, opened] = await session.acquire((handle) =>
+      let cutNow = truncate && file.writer === undefined;
+      const send = (handle: number) =>
         service.callOnce(
           meta.open,
           (id) => ({ inode, via, write: { id, handle, truncate: cutNow, quiet: [] } }),
           inode,
-        ),
-      );
+        );
+      const [handle, opened] = await session.acquire(send).catch((error) => {
+        if (!isFault(error, "Appending")) throw error;
+        cutNow = false;
+        return session.acquire(send);
+      });
       return this.#newHandle(file, opened, handle, { ...options, truncate: truncate && !cutNow });
     });
   }
@@ -230,6 +242,17 @@ export class FileClient {
     for (const close of closes) if (close.status === "rejected") throw close.reason;
   }
 
+  /** Only a writer can wait for the append lease. */
+  async #truncate(file: OpenFile, length: number): Promise<Inode> {
+    try {
+      return await file.truncate(length);
+    } catch (error) {
+      if (!isFault(error, "Appending")) throw error;
+    }
+    const handle = await this.open(file.id, { write: true });
+    return handle.truncate(length).finally(() => handle.close());
+  }
+
   /** `writeHandle` is the session's handle, if `reply` made one. */
   async #newHandle(
     file: OpenFile,
@@ -238,10 +261,11 @@ export class FileClient {
     options: OpenOptions,
   ): Promise<Handle> {
     const inode = expectFile(reply);
-    const stamp = this.#stamp(file, inode, writeHandle === undefined ? 0 : 1);
+    const stamp = file.stamp(inode, writeHandle === undefined ? 0 : 1);
     try {
       await file.absorb(inode);
       await file.awaitRouting();
+      if (writeHandle !== undefined) await this.locks.verify(inode.id);
     } catch (error) {
       if (writeHandle !== undefined) this.#context.session.release(writeHandle);
       throw error;
@@ -251,7 +275,8 @@ export class FileClient {
       this.#handles.delete(handle);
       this.#files.leave(file);
     };
-    const handle = new Handle({ file, writer, append: options.append === true, stamp, onClosed });
+    const unlock = () => this.locks.leave(handle);
+    const handle: Handle = new Handle({ file, writer, append: options.append === true, stamp, unlock, onClosed });
     file.users++;
     this.#handles.add(handle);
     try {
@@ -262,14 +287,5 @@ export class FileClient {
       await handle.close().catch(expectFault);
       throw error;
     }
-  }
-
-  /** The sum rises by one with each open for writing, stays when that ends, and rises with any cut or truncate. */
-  #stamp(file: OpenFile, inode: FileInode, added: number): ContentStamp | undefined {
-    const { generation, contentVersion, writers } = inode.file;
-    const open = added + (file.writer?.state === "open" ? 1 : 0);
-    if (writers > open && writers > open + this.#context.session.finishedWriters(inode.id)) return undefined;
-    const sum = generation + contentVersion + writers;
-    return { before: sum - added, after: sum };
   }
 }

@@ -18,6 +18,14 @@ const DEFAULTS = {
 
 export type FileOptions = Partial<Readonly<typeof DEFAULTS>>;
 
+/** A cache of file data above the client, such as the kernel's. */
+export interface PageCache {
+  /** Resolves once what was changed in the cache alone has been written to the client. */
+  writeBack(inode: number): Promise<void> | undefined;
+  /** Readies the cache to be told of this length. Returns nothing if it is ready. */
+  beforeLength(inode: number, length: number): Promise<void> | undefined;
+}
+
 /** What all the files of one client share. */
 export interface FileContext extends Required<FileOptions> {
   readonly link: ClusterLink;
@@ -25,6 +33,7 @@ export interface FileContext extends Required<FileOptions> {
   readonly session: Session;
   readonly budget: Budget;
   readonly room: Room;
+  pages?: PageCache;
 }
 
 export function makeContext(link: ClusterLink, options: FileOptions): FileContext {

@@ -6,7 +6,7 @@ import type { Writer } from "./writer.ts";
 export interface Access {
   /** Every handle may read. */
   readonly write?: boolean;
-  /** Writes ignore their offset, and go to the end of the file as this client knows it. */
+  /** Writes ignore their offset, and go to the end of the file. */
   readonly append?: boolean;
 }
 
@@ -25,6 +25,8 @@ export interface Opening {
   readonly writer: Writer | undefined;
   readonly append: boolean;
   readonly stamp: ContentStamp | undefined;
+  /** Gives up the locks that were taken through the handle, if there may be any. */
+  readonly unlock: () => Promise<unknown> | undefined;
   readonly onClosed: () => void;
 }
 
@@ -35,11 +37,20 @@ export class Handle {
   readonly #opening: Opening;
   readonly #file: OpenFile;
   #closed: Promise<void> | undefined;
+  #revoked: Fault | undefined;
 
   constructor(opening: Opening) {
     this.#opening = opening;
     this.#file = opening.file;
     this.stamp = opening.stamp;
+  }
+
+  get id(): number {
+    return this.#file.id;
+  }
+
+  get length(): number {
+    return this.#file.length;
   }
 
   /** The file as this client last saw it, with its own writes. Asks no service. */
@@ -49,12 +60,47 @@ export class Handle {
 
   /** Fills `into`, which is borrowed until then, and resolves with the count: fewer only at the end of the file. */
   read(offset: number, into: Uint8Array): Promise<number> {
-    return this.#closed ? Promise.reject(closedHandle()) : this.#file.read(offset, into);
+    const refusal = this.#refusal();
+    return refusal ? Promise.reject(refusal) : this.#file.read(offset, into);
+  }
+
+  /**
+   * The first offset from `offset` that is data, or a hole. Failing that, `limit` or the end of the file. Holes are
+   * whole chunks and the ends of chunks: other zeros count as data.
+   */
+  seek(offset: number, wanted: "data" | "hole", limit = Number.POSITIVE_INFINITY): Promise<number> {
+    const refusal = this.#refusal();
+    return refusal ? Promise.reject(refusal) : this.#file.seek(offset, wanted, limit);
   }
 
   /** Resolves, with the offset used, once all of `data` is copied. That waits only if too much is dirty. */
   async write(offset: number, data: Uint8Array): Promise<number> {
     return this.#writer().write(this.#opening.append ? undefined : offset, data);
+  }
+
+  /** As `write`, at the end of the file. With `more`, no other client's append comes before the next one here. */
+  async append(data: Uint8Array, more: boolean): Promise<number> {
+    return this.#writer().write(undefined, data, more);
+  }
+
+  /** Makes the file at least this long, with a hole. */
+  async extend(length: number): Promise<void> {
+    await this.#writer().extend(length);
+  }
+
+  /** Zeroes a range that is not empty, and frees its whole chunks. The length stays. */
+  async punch(offset: number, length: number): Promise<void> {
+    await this.#writer().punch({ start: offset, end: offset + length });
+  }
+
+  /** Fails if a write has been lost. */
+  checkWrites(): void {
+    this.#opening.writer?.check();
+  }
+
+  /** A lock that was taken through it is lost, so it reads and writes no more. */
+  revoke(fault: Fault): void {
+    this.#revoked = fault;
   }
 
   async truncate(length: number): Promise<Inode> {
@@ -64,7 +110,7 @@ export class Handle {
 
   /** `fsync`: this client's writes to the file, and the length, are durable. Overwrites need no metadata service. */
   async sync(): Promise<void> {
-    if (this.#closed) throw closedHandle();
+    this.#check();
     await (this.#opening.writer ?? this.#file.writer)?.sync();
   }
 
@@ -76,12 +122,23 @@ export class Handle {
 
   /** Flushes, and ends the handle even if that fails. May be called again. */
   close(): Promise<void> {
-    this.#closed ??= (this.#opening.writer?.leave() ?? Promise.resolve()).finally(this.#opening.onClosed);
+    const { writer, unlock, onClosed } = this.#opening;
+    const leave = (): Promise<void> => writer?.leave() ?? Promise.resolve();
+    this.#closed ??= (unlock()?.then(leave) ?? leave()).finally(onClosed);
     return this.#closed;
   }
 
+  #refusal(): Fault | undefined {
+    return this.#closed ? closedHandle() : this.#revoked;
+  }
+
+  #check(): void {
+    const refusal = this.#refusal();
+    if (refusal) throw refusal;
+  }
+
   #writer(): Writer {
-    if (this.#closed) throw closedHandle();
+    this.#check();
     if (!this.#opening.writer) throw new Fault("BadHandle", "the file is not open for writing");
     return this.#opening.writer;
   }

@@ -6,6 +6,8 @@ import { chunkKey } from "../placement/stripe.ts";
 import * as meta from "../protocol/meta.ts";
 import type { FileContext } from "./context.ts";
 import { catchUpInode, expectFile, type FileInode, Stripe } from "./file-state.ts";
+import type { ContentStamp } from "./handle.ts";
+import { findIn, storedRanges } from "./holes.ts";
 import { SharedRuns } from "./turns.ts";
 import { Writer } from "./writer.ts";
 
@@ -49,15 +51,17 @@ export class OpenFile {
   }
 
   attributes(): FileInode {
-    const committed = must(this.committed);
+    let committed = must(this.committed);
     const { length, writer } = this;
+    if (writer?.leftHole) committed = { ...committed, file: { ...committed.file, sparse: true } };
     if (writer?.mtime) return { ...committed, length, mtime: writer.mtime, ctime: writer.mtime };
     return length === committed.length ? committed : { ...committed, length };
   }
 
   learn(inode: FileInode): void {
     // What a reply tells one handle is no attribute of the file.
-    const shared = inode.allowance === undefined ? inode : { ...inode, allowance: undefined };
+    const shared =
+      (inode.allowance ?? inode.lease) === undefined ? inode : { ...inode, allowance: undefined, lease: undefined };
     this.committed = catchUpInode(shared, this.committed);
   }
 
@@ -65,6 +69,18 @@ export class OpenFile {
   async absorb(inode: FileInode): Promise<void> {
     this.learn(inode);
     await this.writer?.reconcile(inode.file.generation);
+  }
+
+  /**
+   * For a reply that `added` write handles. The sum rises by one with each open for writing, stays when that ends, and
+   * rises with any cut or truncate.
+   */
+  stamp(inode: FileInode, added: number): ContentStamp | undefined {
+    const { generation, contentVersion, writers } = inode.file;
+    const open = added + (this.writer?.state === "open" ? 1 : 0);
+    if (writers > open && writers > open + this.#context.session.finishedWriters(inode.id)) return undefined;
+    const sum = generation + contentVersion + writers;
+    return { before: sum - added, after: sum };
   }
 
   /** A new chain table can reach the metadata service before it reaches this client. */
@@ -90,6 +106,31 @@ export class OpenFile {
     }
     this.#writer = new Writer(this.#context, this, handle, inode);
     return this.#writer;
+  }
+
+  /** Flushes the writer, if any. One that fails is waited out, so that its late writes are fenced. */
+  async flush(): Promise<void> {
+    try {
+      if (this.#writer?.state === "open") await this.#writer.flush();
+    } finally {
+      await this.awaitWriter();
+    }
+  }
+
+  /** The first offset from `start` that is data, or a hole. Failing that, `limit` or the end of the file. */
+  async seek(start: number, wanted: "data" | "hole", limit: number): Promise<number> {
+    const { link, pages } = this.#context;
+    for (await this.#checks.run(); ;) {
+      const generation = this.#generation();
+      const range = { start, end: Math.max(start, Math.min(limit, this.length)) };
+      if (start === range.end || !this.attributes().file.sparse) return wanted === "data" ? start : range.end;
+      await pages?.writeBack(this.id);
+      await this.writer?.pending.drain();
+      const found = await findIn(storedRanges(link.chains, this.stripe, this.attributes(), range), range, wanted);
+      // As for a read: a gap is a hole only if no truncate or delete made it.
+      await this.#checks.run();
+      if (this.#generation() === generation) return found;
+    }
   }
 
   async truncate(length: number): Promise<FileInode> {

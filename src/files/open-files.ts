@@ -50,7 +50,9 @@ export class OpenFiles {
     const file = this.#files.get(inode.id);
     if (file === undefined) return catchUpInode(inode, this.#closed.get(inode.id));
     await file.absorb(inode);
-    return file.attributes();
+    const attributes = file.attributes();
+    await this.#context.pages?.beforeLength(inode.id, attributes.length);
+    return attributes;
   }
 
   /** Makes a request that may take a file's last name, so that the file lives on while it is open here. */

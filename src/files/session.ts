@@ -9,6 +9,8 @@ import { SharedRuns } from "./turns.ts";
 const RELEASE_DELAY_MS = 25;
 /** Whatever a closing client cannot release in this time ends with its session. */
 const GOODBYE_MS = 2000;
+/** After this long between renewals, the session may have expired. */
+const SILENCE_MS = 2 * SESSION_RENEW_MS;
 
 interface Release {
   readonly handle: number;
@@ -19,6 +21,8 @@ interface Release {
 
 /** The handles that this client has at the metadata service: numbers them, keeps them alive, and gives them back. */
 export class Session {
+  /** Called once the session is renewed after a long silence. */
+  onSilence: () => void = () => {};
   readonly #host: Host;
   readonly #meta: MetaClient;
   readonly #releasing = new SharedRuns(() => this.#sendReleases());
@@ -29,6 +33,7 @@ export class Session {
   #handleCount = 0;
   #renewal: Timer | undefined;
   #releaseTimer: Timer | undefined;
+  #renewedAt = 0;
   #closed = false;
 
   constructor(host: Host, meta: MetaClient) {
@@ -39,8 +44,7 @@ export class Session {
   /** Gives `request` a new handle. If it succeeds, the caller must `release` or `forget` that handle. */
   async acquire<T>(request: (handle: number) => Promise<T>): Promise<[handle: number, reply: T]> {
     const handle = ++this.#lastHandle;
-    this.#handleCount++;
-    if (!this.#closed) this.#renewal ??= every(this.#host.clock, SESSION_RENEW_MS, () => this.#renew());
+    this.keep();
     try {
       return [handle, await request(handle)];
     } catch (error) {
@@ -48,6 +52,14 @@ export class Session {
       else this.forget();
       throw error;
     }
+  }
+
+  /** Keeps the session alive until a matching `forget`. */
+  keep(): void {
+    this.#handleCount++;
+    if (this.#closed || this.#renewal !== undefined) return;
+    this.#renewedAt = this.#host.clock.now();
+    this.#renewal = every(this.#host.clock, SESSION_RENEW_MS, () => this.#renew());
   }
 
   /** For a handle that the service has ended, or never made. */
@@ -90,11 +102,16 @@ export class Session {
   }
 
   async #renew(): Promise<void> {
-    if (this.#handleCount > 0) await this.#meta.renew(true).catch(expectFault);
-    else {
+    if (this.#handleCount === 0) {
       this.#renewal?.cancel();
       this.#renewal = undefined;
+      return;
     }
+    const { clock } = this.#host;
+    const sentAt = clock.now();
+    if (await this.#meta.renew(true).catch(expectFault)) return;
+    if (clock.now() - this.#renewedAt > SILENCE_MS) this.onSilence();
+    this.#renewedAt = sentAt;
   }
 
   #releaseSoon(): void {

@@ -33,17 +33,19 @@ export class WriteBehind {
     return this.#unretired.reduce((reach, { end }) => Math.max(reach, end), 0);
   }
 
-  /** Copies `data`, waiting for the budget as needed. One call at a time. Once stopped, it drops what is left. */
-  async add(offset: number, data: Uint8Array): Promise<void> {
+  /** Copies `data`, waiting for the budget as needed. One call at a time. Once stopped, it drops what is left.
+   * If it is to stay `whole`, no length ends within it. */
+  async add(offset: number, data: Uint8Array, whole: boolean): Promise<void> {
     const { budget, link } = this.#context;
     for (let done = 0; done < data.length;) {
       const at = offset + done;
       const span = this.#spanAt(at);
       const piece = data.subarray(done, span.end - offset);
+      const vouches = whole && done + piece.length < data.length ? offset : at + piece.length;
       if (budget.spent) {
         link.host.metrics.count("write_pushed_back");
-        await budget.whenFree(() => this.#addPiece(span, at, piece));
-      } else this.#addPiece(span, at, piece);
+        await budget.whenFree(() => this.#addPiece(span, at, piece, vouches));
+      } else this.#addPiece(span, at, piece, vouches);
       done += piece.length;
     }
   }
@@ -83,10 +85,11 @@ export class WriteBehind {
     return { chunk, start, end: Math.min(start + spanBytes, (chunk + 1) * this.#chunkSize) };
   }
 
-  #addPiece(span: Span, offset: number, data: Uint8Array): void {
+  #addPiece(span: Span, offset: number, data: Uint8Array, vouches: number): void {
     if (this.#stopped) return;
     const batch = this.#openBatch(span);
     batch.add(offset, data, offset === span.start && offset === this.#lastEnd);
+    batch.vouches = Math.max(batch.vouches, vouches);
     this.#lastEnd = offset + data.length;
     if (batch.full || this.#lastEnd === span.end) this.#makeDue(batch);
     else if (batch.state === "gathering") {

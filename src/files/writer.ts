@@ -1,11 +1,15 @@
+import type { Change } from "../chain/contract.ts";
 import type { Timer } from "../core/clock.ts";
 import { expectFault, Fault, isFault } from "../core/errors.ts";
 import { Backoff } from "../core/retry.ts";
-import { checkLength, chunkKey, fenceKey } from "../placement/stripe.ts";
+import { finishAll } from "../core/tasks.ts";
+import { checkLength, chunkKey, fenceKey, MAX_FILE_CHUNKS } from "../placement/stripe.ts";
 import * as meta from "../protocol/meta.ts";
+import { AppendLease } from "./append-lease.ts";
 import type { Batch } from "./batch.ts";
 import type { FileContext } from "./context.ts";
 import { catchUpInode, expectFile, type FileInode, type Stripe } from "./file-state.ts";
+import { punchChanges, type Range } from "./holes.ts";
 import { SharedRuns, Turns } from "./turns.ts";
 import { WriteBehind } from "./write-behind.ts";
 
@@ -47,6 +51,9 @@ export class Writer {
   /** From the last reply that proved a handle. */
   #allowance: number | undefined;
   #endWanted: number | undefined;
+  #lease: AppendLease | undefined;
+  /** How many holes it has left that are not yet reported. */
+  #holes = 0;
   #users = 1;
   #widthWanted = 0;
   #drainedForClose = false;
@@ -71,6 +78,10 @@ export class Writer {
     return this.state === "open" || this.state === "closing";
   }
 
+  get leftHole(): boolean {
+    return this.#holes > 0;
+  }
+
   check(): void {
     if (this.#failure) throw this.#failure;
   }
@@ -81,19 +92,58 @@ export class Writer {
     this.#users++;
   }
 
-  /** Appends if `offset` is absent. Resolves with the offset used. */
-  write(offset: number | undefined, data: Uint8Array): Promise<number> {
+  /** Appends if `offset` is absent, with `more` as `AppendLease` has it. Resolves with the offset used. */
+  write(offset: number | undefined, data: Uint8Array, more = false): Promise<number> {
     return this.#turns.take(async () => {
       this.check();
+      if (data.length === 0) return offset ?? this.#file.length;
+      if (offset === undefined && !this.#lease?.held) await this.#takeLease();
       const at = offset ?? this.#file.length;
-      if (data.length === 0) return at;
       checkLength(this.#inode.file.layout, at + data.length);
       if (!this.#allows(at + data.length)) await this.#askAllowance(at + data.length);
-      await this.pending.add(at, data);
+      if (at > this.#file.length) this.#holes++;
+      await this.pending.add(at, data, offset === undefined);
       this.check();
       this.reach = Math.max(this.reach, at + data.length);
-      this.mtime = meta.timeFromMs(this.#context.link.host.clock.wall());
+      this.#touch();
+      if (offset === undefined) this.#lease?.appended(data.length, more);
       return at;
+    });
+  }
+
+  /** Unlike a truncate, it never takes what another client has added. */
+  extend(length: number): Promise<void> {
+    return this.#turns.take(async () => {
+      checkLength(this.#inode.file.layout, length);
+      if (!this.#allows(length)) await this.#askAllowance(length);
+      await this.#settle();
+      // A report for a generation that a truncate has ended is ignored.
+      do {
+        this.#report(this.#inode.file.generation, length);
+        if (length > this.#inode.length) this.#holes++;
+        this.#touch();
+        await this.#commits.run();
+      } while (this.#inode.length < length);
+    });
+  }
+
+  punch({ start, end }: Range): Promise<void> {
+    return this.#turns.take(async () => {
+      await this.#settle();
+      this.#holes++;
+      this.#touch();
+      // The reply has the width, which another writer may have raised.
+      await this.#commits.run();
+      const range = { start, end: Math.min(end, this.#inode.file.layout.chunkSize * MAX_FILE_CHUNKS) };
+      if (range.start >= range.end) return;
+      const punches = Array.from(punchChanges(this.#inode, range), async ([place, changes]) => {
+        while ((await this.#update(place, changes)).more);
+      });
+      await finishAll(punches).catch((error) => {
+        // It may yet be carried out, and take later writes with it.
+        if (!isFault(error, "NoSpace")) this.#fail(expectFault(error));
+        throw error;
+      });
     });
   }
 
@@ -103,8 +153,9 @@ export class Writer {
     if (this.#unreported.size > 0) await this.#commits.run();
   }
 
-  /** As `sync`, and commits the mtime too. */
+  /** As `sync`, and commits the mtime too, and gives up the append lease. */
   async flush(): Promise<void> {
+    if (this.#lease?.wanted) await this.#lease.offer();
     await this.#drain();
     if (this.#owesCommit()) await this.#commits.run();
   }
@@ -129,19 +180,10 @@ export class Writer {
   truncate(length: number): Promise<void> {
     return this.#turns.take(async () => {
       checkLength(this.#inode.file.layout, length);
-      await this.pending.drain();
-      this.check();
+      await this.#settle();
       if (this.#owesCommit()) await this.#commits.run();
-      try {
-        const request = { inode: this.#inode.id, length, quiet: [this.#handle] };
-        this.#learn(await this.#context.meta.mutate(meta.truncate, request, request.inode));
-      } catch (error) {
-        // Unless refused, it may yet be carried out, without the fences that would turn this handle's later writes back.
-        if (!isFault(error, "QuotaExceeded")) this.#fail(expectFault(error));
-        throw error;
-      }
-      this.reach = 0;
-      this.reconciled = this.#inode.file.generation;
+      while (!(await this.#cut(length))) await this.#takeLease();
+      this.#catchUp();
     });
   }
 
@@ -163,14 +205,53 @@ export class Writer {
     }
   }
 
+  /** Within a turn, with nothing to report. False if the append lease must be taken first. */
+  async #cut(length: number): Promise<boolean> {
+    try {
+      const request = { inode: this.#inode.id, length, quiet: [this.#handle] };
+      this.#learn(await this.#context.meta.mutate(meta.truncate, request, request.inode));
+      return true;
+    } catch (error) {
+      if (isFault(error, "Appending")) return false;
+      // Unless refused, it may yet be carried out, without the fences that would turn this handle's later writes back.
+      if (!isFault(error, "QuotaExceeded")) this.#fail(expectFault(error));
+      throw error;
+    }
+  }
+
+  /** Within a turn. */
+  async #takeLease(): Promise<void> {
+    this.#lease ??= new AppendLease(this.#context, this.#inode.id, {
+      inTurn: (work) => this.#turns.take(work),
+      drain: () => this.#settle(),
+      commit: () => this.#commits.run().then(() => this.check()),
+    });
+    try {
+      await this.#lease.take();
+    } catch (error) {
+      this.#commitSoon();
+      throw error;
+    }
+    this.#catchUp();
+  }
+
+  /** After a reply that has ruled on all of its writes. */
+  #catchUp(): void {
+    this.reach = 0;
+    this.reconciled = this.#inode.file.generation;
+  }
+
+  #touch(): void {
+    this.mtime = meta.timeFromMs(this.#context.link.host.clock.wall());
+  }
+
   #allows(end: number): boolean {
     return this.#allowance === undefined || end <= this.#allowance;
   }
 
   /** Within a turn. */
   async #askAllowance(end: number): Promise<void> {
-    await this.pending.drain();
-    this.check();
+    await this.#settle();
     this.#endWanted = end;
     try {
       await this.#commits.run();
@@ -181,35 +262,42 @@ export class Writer {
   }
 
   #owesCommit(): boolean {
-    return this.#unreported.size > 0 || this.mtime !== undefined;
+    return this.#unreported.size > 0 || this.mtime !== undefined || this.#lease?.owesCommit === true;
   }
 
   async #drain(): Promise<void> {
     await this.#turns.passed();
+    await this.#settle();
+  }
+
+  async #settle(): Promise<void> {
     await this.pending.drain();
     this.check();
   }
 
   async #deliver(batch: Batch): Promise<void> {
-    const { chains, host, patienceMs } = this.#context.link;
-    const { stripe } = this.#file;
     const { chunk } = batch.span;
-    const { id } = this.#inode;
-    const changes = batch.changes(chunkKey(id, chunk), chunk * stripe.chunkSize);
+    const { id, file } = this.#inode;
+    const changes = batch.changes(chunkKey(id, chunk), chunk * file.layout.chunkSize);
+    batch.generation = (await this.#update(chunk % file.layout.stripe, changes)).generation;
+  }
+
+  /** Changes the chain at a place of the stripe, under whichever generation that takes. */
+  async #update(place: number, changes: readonly Change[]): Promise<{ generation: number; more: boolean }> {
+    const { chains, host, patienceMs } = this.#context.link;
+    const chain = this.#file.stripe.chainOf(place);
+    const key = fenceKey(this.#inode.id);
     let backoff: Backoff | undefined;
     for (;;) {
       const { generation, width, layout } = this.#inode.file;
-      const place = chunk % layout.stripe;
       if (place >= width) {
         host.metrics.count("file_widened");
         this.#widthWanted = Math.max(this.#widthWanted, Math.min(layout.stripe, Math.max(2 * width, place + 1)));
       } else {
         try {
-          batch.generation = generation;
-          const update = () =>
-            chains.update(stripe.chainOf(chunk), changes, [{ kind: "generation", key: fenceKey(id), generation }]);
-          await update().catch((refusal) => this.#context.room.retry(refusal, update));
-          return;
+          const update = () => chains.update(chain, changes, [{ kind: "generation", key, generation }]);
+          const { more } = await update().catch((refusal) => this.#context.room.retry(refusal, update));
+          return { generation, more };
         } catch (error) {
           if (!isFault(error, "StaleFile")) throw error;
           host.metrics.count("write_fenced");
@@ -223,10 +311,18 @@ export class Writer {
     }
   }
 
-  #retire({ generation, end }: Batch): void {
+  #retire({ generation, vouches }: Batch): void {
+    this.#report(generation, vouches);
+    this.#commitSoon();
+  }
+
+  #report(generation: number, end: number): void {
     if (generation !== this.#inode.file.generation || end > this.#inode.length) {
       this.#unreported.set(generation, Math.max(end, this.#unreported.get(generation) ?? 0));
     }
+  }
+
+  #commitSoon(): void {
     if (this.state !== "open") return;
     this.#reportTimer ??= this.#context.link.host.clock.after(this.#context.reportDelayMs, () => {
       this.#reportTimer = undefined;
@@ -240,18 +336,26 @@ export class Writer {
     const { mtime } = this;
     const width = this.#widthWanted > this.#inode.file.width ? this.#widthWanted : undefined;
     const close = this.#drainedForClose && this.state === "closing";
+    const holes = this.#holes;
+    const asks = { width, wanted: this.#endWanted, append: this.#lease?.wanted, close };
     try {
-      const request = { handle: this.#handle, written, mtime, width, wanted: this.#endWanted, close };
-      this.#learn(await this.#context.meta.mutate(meta.sync, request, this.#inode.id));
+      const request = { handle: this.#handle, written, mtime, sparse: holes > 0, ...asks };
+      const reply = await this.#context.meta.mutate(meta.sync, request, this.#inode.id);
+      this.#learn(reply);
+      if (this.#lease) this.#lease.standing = reply.lease;
     } catch (error) {
       // A commit can be made again later, unless the handle itself is gone.
-      if (isFault(error, "Unavailable") || isFault(error, "OutcomeUnknown")) throw error;
+      if (isFault(error, "Unavailable") || isFault(error, "OutcomeUnknown")) {
+        this.#commitSoon();
+        throw error;
+      }
       this.#fail(expectFault(error));
       throw this.#failure ?? error;
     }
     for (const { generation, end } of written) {
       if (this.#unreported.get(generation) === end) this.#unreported.delete(generation);
     }
+    this.#holes -= holes;
     if (this.mtime === mtime) this.mtime = undefined;
     if (close) {
       this.#context.session.forget();
@@ -273,6 +377,7 @@ export class Writer {
     this.state = "failed";
     this.#failure = new Fault(cause.code, `writes since the last sync may be lost: ${cause.message}`);
     this.pending.stop();
+    this.#lease?.stop();
     void this.#context.session.abandon(this.#handle, this.#salvage()).then(() => this.#end());
   }
 
@@ -284,6 +389,7 @@ export class Writer {
 
   #end(): void {
     this.state = "ended";
+    this.#lease?.stop();
     this.#reportTimer?.cancel();
     this.#going.resolve();
   }

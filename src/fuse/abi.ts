@@ -40,7 +40,12 @@ export const OPEN_IN = struct({ flags: 4, open_flags: 4 });
 export const CREATE_IN = struct({ flags: 4, mode: 4, _: 8 });
 export const READ_IN = struct({ fh: 8, offset: 8, size: 4, read_flags: 4, lock_owner: 8, flags: 4, _: 4 });
 export const WRITE_IN = struct({ fh: 8, offset: 8, size: 4, write_flags: 4, lock_owner: 8, flags: 4, _: 4 });
-export const FLUSH_IN = struct({ fh: 8, _: 16 });
+export const FLUSH_IN = struct({ fh: 8, _: 8, lock_owner: 8 });
+export const FILE_LOCK = struct({ start: 8, end: 8, type: 4, pid: 4 });
+export const LK_IN = struct({ fh: 8, owner: 8, lk: FILE_LOCK.SIZE, lk_flags: 4, _: 4 });
+export const FALLOCATE_IN = struct({ fh: 8, offset: 8, length: 8, mode: 4, _: 4 });
+export const LSEEK_IN = struct({ fh: 8, offset: 8, whence: 4, _: 4 });
+export const COPY_FILE_RANGE_IN = struct({ fh_in: 8, off_in: 8, nodeid_out: 8, fh_out: 8, off_out: 8, len: 8, _: 8 });
 export const FSYNC_IN = struct({ fh: 8, _: 8 });
 export const RELEASE_IN = struct({ fh: 8, _: 16 });
 /** Without FUSE_SETXATTR_EXT, the kernel sends these fields alone. The name and the value follow. */
@@ -75,7 +80,9 @@ export const INIT_OUT = struct({
   max_write: 4,
   time_gran: 4,
   max_pages: 2,
-  _: 34,
+  _: 2,
+  flags2: 4,
+  _2: 28,
 });
 export const ATTR = struct({
   ino: 8,
@@ -109,7 +116,6 @@ export const OPEN_OUT = struct({ fh: 8, open_flags: 4, _: 4 });
 export const WRITE_OUT = struct({ size: 4, _: 4 });
 export const GETXATTR_OUT = struct({ size: 4, _: 4 });
 export const LSEEK_OUT = struct({ offset: 8 });
-export const FILE_LOCK = struct({ start: 8, end: 8, type: 4, pid: 4 });
 export const KSTATFS = struct({
   blocks: 8,
   bfree: 8,
@@ -154,11 +160,17 @@ export const OPCODE = {
   OPENDIR: 27,
   READDIR: 28,
   RELEASEDIR: 29,
+  GETLK: 31,
+  SETLK: 32,
+  SETLKW: 33,
   CREATE: 35,
   INTERRUPT: 36,
   BATCH_FORGET: 42,
+  FALLOCATE: 43,
   READDIRPLUS: 44,
   RENAME2: 45,
+  LSEEK: 46,
+  COPY_FILE_RANGE: 47,
 } as const;
 
 export const NOTIFY = { INVAL_INODE: 2 } as const;
@@ -166,8 +178,10 @@ export const NOTIFY = { INVAL_INODE: 2 } as const;
 /** `flags` of INIT. */
 export const FEATURE = {
   ASYNC_READ: 1 << 0,
+  POSIX_LOCKS: 1 << 1,
   ATOMIC_O_TRUNC: 1 << 3,
   BIG_WRITES: 1 << 5,
+  FLOCK_LOCKS: 1 << 10,
   DO_READDIRPLUS: 1 << 13,
   READDIRPLUS_AUTO: 1 << 14,
   ASYNC_DIO: 1 << 15,
@@ -175,7 +189,11 @@ export const FEATURE = {
   MAX_PAGES: 1 << 22,
   CACHE_SYMLINKS: 1 << 23,
   HANDLE_KILLPRIV_V2: 1 << 28,
+  INIT_EXT: 1 << 30,
 } as const;
+
+/** `flags2` of INIT: bits 32 and up of the features. This one is from Linux 6.6. */
+export const FEATURE2 = { DIRECT_IO_ALLOW_MMAP: 1 << 4 } as const;
 
 /** `getattr_flags` of GETATTR. */
 export const GETATTR = { FH: 1 << 0 } as const;
@@ -195,10 +213,23 @@ export const FATTR = {
 
 /** `open_flags` of an OPEN request, and of its reply. */
 export const OPEN = { KILL_SUIDGID: 1 << 0 } as const;
-export const FOPEN = { KEEP_CACHE: 1 << 1, NOFLUSH: 1 << 5 } as const;
+export const FOPEN = { DIRECT_IO: 1 << 0, KEEP_CACHE: 1 << 1, NOFLUSH: 1 << 5 } as const;
 
 /** `write_flags` of WRITE. */
 export const WRITE = { CACHE: 1 << 0, KILL_SUIDGID: 1 << 2 } as const;
+
+/** `lk_flags` of SETLK, and a lock's `type`, from linux/fcntl.h. */
+export const LK = { FLOCK: 1 << 0 } as const;
+export const LOCK = { RDLCK: 0, WRLCK: 1, UNLCK: 2 } as const;
+
+/** `mode` of FALLOCATE, from linux/falloc.h. */
+export const FALLOC = { KEEP_SIZE: 0x01, PUNCH_HOLE: 0x02, ZERO_RANGE: 0x10 } as const;
+
+/** `whence` of LSEEK, from linux/fs.h. The only other that is sent is SEEK_HOLE. */
+export const SEEK = { DATA: 3 } as const;
+
+/** Requests to the device itself. */
+export const DEV_IOC = { CLONE: 0x8004e500 } as const;
 
 /** `flags` of RENAME2, from linux/fs.h. */
 export const RENAME = { NOREPLACE: 1 << 0, EXCHANGE: 1 << 1 } as const;

@@ -7,7 +7,9 @@ import type { Header, Operation, Request } from "./request.ts";
 
 const { O_RDWR, O_TRUNC, O_WRONLY } = constants;
 const CHANGES = new Set<Operation>([
+  "copy",
   "create",
+  "fallocate",
   "link",
   "mkdir",
   "mknod",

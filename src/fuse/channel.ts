@@ -5,7 +5,9 @@ import { assert } from "../core/errors.ts";
 import * as libc from "../sys/libc.ts";
 import { ERRNO } from "../sys/libc.ts";
 import type { SystemHost } from "../sys/system.ts";
-import { NOTIFY, NOTIFY_INVAL_INODE_OUT, OUT_HEADER, ROOT_NODE, setInt64 } from "./abi.ts";
+import { OUT_HEADER, ROOT_NODE, setInt64 } from "./abi.ts";
+import { Dropper } from "./dropper.ts";
+import { invalidation, NO_PAGES } from "./notices.ts";
 import { MAX_TRANSFER } from "./reply.ts";
 import { type Header, Inbox, type Operation, type Request } from "./request.ts";
 import { Stalls } from "./stalls.ts";
@@ -32,6 +34,7 @@ export class Channel {
   readonly #header = Buffer.alloc(OUT_HEADER.SIZE);
   readonly #headerView = new DataView(this.#header.buffer, this.#header.byteOffset, OUT_HEADER.SIZE);
   readonly #stalls: Stalls;
+  readonly #dropper: Dropper;
   readonly #notices = new Set<Promise<void>>();
   readonly #ending = Promise.withResolvers<void>();
   #watch: { close(): void } | undefined;
@@ -41,6 +44,7 @@ export class Channel {
     this.#inbox = newInbox(root);
     this.#host = host;
     this.#device = device;
+    this.#dropper = new Dropper(device);
     this.#stalls = new Stalls(host.clock, ({ header }) => {
       if (this.fail(header, ERRNO.EINTR)) host.metrics.count("fuse_interrupted");
     });
@@ -73,12 +77,18 @@ export class Channel {
     this.#watch?.close();
     this.#watch = undefined;
     this.#stalls.close();
+    this.#dropper.close();
     this.#ending.resolve();
   }
 
   /** Whether a program still waits for the answer. */
   isAwaited(header: Header): boolean {
     return this.#stalls.has(header.unique);
+  }
+
+  /** As `Stalls` has it. */
+  interruption(header: Header): AbortSignal {
+    return this.#stalls.interruption(header.unique);
   }
 
   /** False if the kernel no longer waits for the answer. Then whatever the answer would hand over is still ours. */
@@ -90,17 +100,15 @@ export class Channel {
     return this.#send(header.unique, errno, NO_BYTES);
   }
 
-  /**
-   * Makes the kernel ask for a node's attributes again. It leaves the pages alone: dropping those waits for reads
-   * that this process must answer, and a thread caught in that wait would keep a killed mount from ever dying.
-   */
+  /** As `expireAttributes`, and drops a file's pages too. Never await it for a page that the request in hand locks. */
+  async dropPages(file: number, offset = 0, length = 0): Promise<void> {
+    if (this.isOpen) await this.#dropper.drop(file, offset, length);
+  }
+
+  /** Makes the kernel ask for a node's attributes again. It leaves the pages alone, and so waits for no request. */
   async expireAttributes(node: number): Promise<void> {
     if (!this.isOpen) return;
-    const message = new DataView(new ArrayBuffer(OUT_HEADER.SIZE + NOTIFY_INVAL_INODE_OUT.SIZE));
-    message.setUint32(OUT_HEADER.len, message.byteLength, true);
-    message.setInt32(OUT_HEADER.error, NOTIFY.INVAL_INODE, true);
-    setInt64(message, OUT_HEADER.SIZE + NOTIFY_INVAL_INODE_OUT.ino, node === this.root ? ROOT_NODE : node);
-    setInt64(message, OUT_HEADER.SIZE + NOTIFY_INVAL_INODE_OUT.off, -1);
+    const message = invalidation(node === this.root ? ROOT_NODE : node, NO_PAGES);
     // It fails only where the kernel has let go of the node, or of the mount.
     const notice = new Promise<void>((resolve) => write(this.#device, message, () => resolve()));
     this.#notices.add(notice);

@@ -3,6 +3,7 @@ import { constants } from "node:fs";
 import { expectFault, Fault, isFault } from "../core/errors.ts";
 import type { Handle } from "../files/client.ts";
 import type { Inode } from "../protocol/meta.ts";
+import { KERNEL_PAGE_BYTES } from "../sys/libc.ts";
 import { FOPEN } from "./abi.ts";
 import { checkFileSize, dropPrivileges, modeWithoutPrivileges, replyAttributes } from "./attributes.ts";
 import { CACHE_MS, type Context, noteChanged, noteEntry } from "./context.ts";
@@ -10,9 +11,12 @@ import { FailedReads } from "./failed-reads.ts";
 import { stalePath, stepsToCheck } from "./lookup.ts";
 import { newEntry } from "./names.ts";
 import type { Node } from "./nodes.ts";
+import { distrustPages, Pages } from "./pages.ts";
+import { MAX_TRANSFER } from "./reply.ts";
 import type { Header, Request } from "./request.ts";
+import { within } from "./within.ts";
 
-const { O_APPEND, O_DIRECT, O_DSYNC, O_EXCL, O_RDONLY, O_TRUNC, O_WRONLY, R_OK, W_OK } = constants;
+const { O_APPEND, O_DIRECT, O_DSYNC, O_EXCL, O_RDONLY, O_RDWR, O_TRUNC, O_WRONLY, R_OK, W_OK } = constants;
 const O_ACCMODE = 3;
 /** How long a read at the end of a file waits to hear whether the file has grown. */
 const MEASURE_MS = 500;
@@ -21,16 +25,24 @@ const reads = (flags: number): boolean => (flags & O_ACCMODE) !== O_WRONLY;
 const writes = (flags: number): boolean => (flags & O_ACCMODE) !== O_RDONLY || (flags & O_TRUNC) !== 0;
 const accessOf = (flags: number) => ({ write: writes(flags), truncate: (flags & O_TRUNC) !== 0 });
 
-interface Open {
+export interface Open {
   readonly handle: Handle;
   readonly node: Node;
-  /** The last append. One large append arrives as several requests at once, and each needs the end of the last. */
-  appended: Promise<unknown> | undefined;
+  /** Whether its writes go past the cache, and whether it was opened for synchronous ones. */
+  readonly direct: boolean;
+  readonly synchronous: boolean;
+  /** Whether a shared mapping could write through it. */
+  readonly mappable: boolean;
   /** Whether a program has been told that its writes were lost. */
   toldOfLoss: boolean;
 }
 
 export class OpenFiles {
+  readonly pages: Pages;
+  /** The files on which `fcntl` locks have been asked for. */
+  readonly everLocked = new WeakSet<Node>();
+  /** Whether the kernel can share a mapping through a handle that goes past the cache. */
+  mapsDirect = false;
   readonly #context: Context;
   readonly #open = new Map<number, Open>();
   readonly #closing = new Set<Promise<void>>();
@@ -41,6 +53,8 @@ export class OpenFiles {
 
   constructor(context: Context) {
     this.#context = context;
+    this.pages = new Pages(context);
+    context.files.cacheIn(this.pages);
     this.#failedReads = new FailedReads(context.host.clock);
   }
 
@@ -65,8 +79,8 @@ export class OpenFiles {
       node.changedAt = undefined;
     }
     const number = this.#nextNumber++;
-    const delivered = channel.reply(header, body.opened(number, openFlags(node, handle, flags)).take());
-    if (delivered) this.#adopt(number, handle, node);
+    const delivered = channel.reply(header, body.opened(number, this.#openFlags(node, handle, flags)).take());
+    if (delivered) this.#adopt(number, handle, node, flags);
     else this.#close(handle);
   }
 
@@ -76,9 +90,9 @@ export class OpenFiles {
     const handle = await this.#createOrOpen(request);
     const { inode } = handle;
     const number = this.#nextNumber++;
-    body.entry(inode, CACHE_MS, CACHE_MS).opened(number, openFlags(nodes.get(inode.id), handle, flags));
+    body.entry(inode, CACHE_MS, CACHE_MS).opened(number, this.#openFlags(nodes.get(inode.id), handle, flags));
     if (channel.reply(header, body.take())) {
-      this.#adopt(number, handle, noteEntry(this.#context, header.node, name, inode, CACHE_MS));
+      this.#adopt(number, handle, noteEntry(this.#context, header.node, name, inode, CACHE_MS), flags);
     } else {
       this.#close(handle);
     }
@@ -87,8 +101,11 @@ export class OpenFiles {
   async read(request: Request<"read">): Promise<void> {
     const { host, channel } = this.#context;
     const { header, offset, size, flags } = request;
-    const { handle } = this.#use(request.handle);
+    const { handle, node, direct } = this.use(request.handle);
     this.#failedReads.check(request);
+    // Past the cache, the kernel does not ask whether the file has grown.
+    if (direct && offset >= handle.length) await this.#askLength(handle);
+    if (offset + size > handle.length && (flags & O_DIRECT) === 0) this.pages.noteTail(node, handle.length);
     const into = host.pool.take(size);
     try {
       const length = await handle.read(offset, into);
@@ -104,63 +121,63 @@ export class OpenFiles {
   async write(request: Request<"write">): Promise<void> {
     const { channel, body } = this.#context;
     const { header, offset, data, flags } = request;
-    const open = this.#use(request.handle);
+    const open = this.use(request.handle);
     checkFileSize(offset + data.length);
     const letGo = channel.keepData();
     let at: number;
     try {
       if (request.dropPrivileges) await dropPrivileges(this.#context, header.node);
       // Each request says whether it appends: fcntl can change that, and the pages of a mapping never do.
-      at = await (flags & O_APPEND && !request.writeback ? append(open, data) : open.handle.write(offset, data));
+      const appends = flags & O_APPEND && !request.writeback;
+      at = await (appends
+        ? open.handle.append(data, mayContinue(request, open.direct))
+        : open.handle.write(offset, data));
     } catch (error) {
       distrustPages(open.node);
       throw error;
     } finally {
       letGo();
     }
+    if (open.direct && !request.writeback) {
+      if ((flags & O_APPEND) === 0) await channel.dropPages(header.node, offset, data.length);
+      await this.pages.afterDirectWrite(header.node, open.node);
+    }
     open.node.length = Math.max(open.node.length, offset + data.length);
     if (at !== offset) {
-      // The kernel's size was wrong, so it has cached these bytes in the wrong place. A new size drops them.
+      // The kernel's size was wrong. If it has cached these bytes, it is in the wrong place, and a new size drops them.
       distrustPages(open.node);
       await channel.expireAttributes(header.node);
     }
-    // O_SYNC includes this bit. The kernel follows up with FSYNC, but not after asynchronous I/O.
-    if (flags & O_DSYNC) await this.#persist(open, header, open.handle.sync());
+    // O_SYNC includes this bit. The kernel follows up with FSYNC, but not after asynchronous I/O. After the pages of a
+    // mapping it sends nothing that munmap, or an exit, would wait for.
+    if (flags & O_DSYNC || request.writeback) await this.#persist(open, header, open.handle.sync());
     channel.reply(header, body.written(data.length).take());
   }
 
-  /** Reading an open file must not depend on the metadata service, so the length known here will do if need be. */
   async measure({ header, handle: number }: Request<"measure">): Promise<void> {
-    const { host, files } = this.#context;
-    const { handle } = this.#use(number);
-    const replyKnown = (): void => replyAttributes(this.#context, header, handle.inode, 0);
-    const timer = host.clock.after(MEASURE_MS, replyKnown);
-    try {
-      replyAttributes(this.#context, header, await files.getattr(header.node));
-    } catch (error) {
-      expectFault(error);
-      replyKnown();
-    } finally {
-      timer.cancel();
-    }
+    const { handle } = this.use(number);
+    const inode = await this.#askLength(handle);
+    replyAttributes(this.#context, header, inode ?? handle.inode, inode ? CACHE_MS : 0);
   }
 
-  async flush({ header, handle }: Request<"flush">): Promise<void> {
-    const open = this.#use(handle);
-    await this.#persist(open, header, open.handle.flush());
+  async flush({ header, handle, owner }: Request<"flush">): Promise<void> {
+    const open = this.use(handle);
+    const flush = (): Promise<void> => open.handle.flush();
+    await this.#persist(open, header, this.#context.files.locks.giveAll(open.handle, owner)?.then(flush) ?? flush());
     this.#context.channel.reply(header);
   }
 
   async fsync({ header, handle }: Request<"fsync">): Promise<void> {
-    const open = this.#use(handle);
+    const open = this.use(handle);
     await this.#persist(open, header, open.handle.sync());
     this.#context.channel.reply(header);
   }
 
   /** No program waits for this, but the kernel bounds how many are unanswered, which bounds our closes. */
   async release({ header, handle: number }: Request<"release">): Promise<void> {
-    const open = this.#use(number);
+    const open = this.use(number);
     this.#open.delete(number);
+    if (open.mappable) this.pages.countMappable(open.handle.id, -1);
     await this.#close(open.handle, open);
     this.#context.channel.reply(header);
   }
@@ -176,6 +193,16 @@ export class OpenFiles {
     this.#open.clear();
     await Promise.all(this.#closing);
     if (this.#unheardLoss !== undefined) throw this.#unheardLoss;
+  }
+
+  /** Reading an open file must not depend on the metadata service, so this gives up soon. */
+  #askLength(handle: Handle): Promise<Inode | undefined> {
+    const { host, files } = this.#context;
+    return within(
+      host.clock,
+      MEASURE_MS,
+      files.getattr(handle.id).catch((error) => void expectFault(error)),
+    );
   }
 
   /** A failure leaves the kernel with pages that the cluster never got. */
@@ -213,8 +240,31 @@ export class OpenFiles {
     throw stalePath();
   }
 
-  #adopt(number: number, handle: Handle, node: Node): void {
-    this.#open.set(number, { handle, node, appended: undefined, toldOfLoss: false });
+  /** An appender goes past the cache, where the kernel would put its data at an end that it can only guess. */
+  #isDirect(flags: number): boolean {
+    return (flags & O_APPEND) !== 0 && writes(flags) && (this.mapsDirect || !reads(flags));
+  }
+
+  #openFlags(node: Node | undefined, handle: Handle, flags: number): number {
+    // A reader's close is worth a request only if it may end locks.
+    const flushes = writes(flags) || (node !== undefined && this.everLocked.has(node));
+    const keeps = keepsPages(node, handle);
+    return (
+      (keeps ? FOPEN.KEEP_CACHE : 0) | (flushes ? 0 : FOPEN.NOFLUSH) | (this.#isDirect(flags) ? FOPEN.DIRECT_IO : 0)
+    );
+  }
+
+  #adopt(number: number, handle: Handle, node: Node, flags: number): void {
+    const mappable = (flags & O_ACCMODE) === O_RDWR;
+    if (mappable) this.pages.countMappable(handle.id, 1);
+    this.#open.set(number, {
+      handle,
+      node,
+      direct: this.#isDirect(flags),
+      synchronous: (flags & O_DSYNC) !== 0,
+      mappable,
+      toldOfLoss: false,
+    });
     if (keepsPages(node, handle)) {
       node.pages = handle.stamp?.after ?? Number.NaN;
     } else {
@@ -227,7 +277,7 @@ export class OpenFiles {
    * The opening thread drops stale pages some time after our answer, and until then another open must not keep them.
    * A request on its handle shows that it has.
    */
-  #use(number: number): Open {
+  use(number: number): Open {
     const open = this.#open.get(number);
     if (open === undefined) throw new Fault("BadHandle", "the file is not open");
     if (open.node.droppedBy === number) {
@@ -256,25 +306,18 @@ export class OpenFiles {
   }
 }
 
-/** The next open drops the kernel's pages. */
-function distrustPages(node: Node): void {
-  node.pages = Number.NaN;
-  node.droppedBy = 0;
-}
-
 function keepsPages(node: Node | undefined, handle: Handle): boolean {
   return node?.pages === undefined || node.pages === handle.stamp?.before;
 }
 
-function openFlags(node: Node | undefined, handle: Handle, flags: number): number {
-  return (keepsPages(node, handle) ? FOPEN.KEEP_CACHE : 0) | (writes(flags) ? 0 : FOPEN.NOFLUSH);
-}
-
-function append(open: Open, data: Uint8Array): Promise<number> {
-  const write = (): Promise<number> => open.handle.write(open.handle.inode.length, data);
-  const written = open.appended?.then(write, write) ?? write();
-  open.appended = written;
-  return written;
+/**
+ * Whether the system call may have more to write. The kernel cuts it into requests of the largest size, and through
+ * the cache also after a first page that it fills in part.
+ */
+function mayContinue({ offset, data, flags }: Request<"write">, direct: boolean): boolean {
+  if (data.length > MAX_TRANSFER - KERNEL_PAGE_BYTES) return true;
+  if (direct || flags & O_DIRECT) return false;
+  return data.length < KERNEL_PAGE_BYTES && (offset + data.length) % KERNEL_PAGE_BYTES === 0;
 }
 
 /**

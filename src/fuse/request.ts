@@ -1,6 +1,7 @@
 /** Decodes what one read of /dev/fuse gives. */
 import type { ByteString } from "../core/bytes.ts";
 import { Fault } from "../core/errors.ts";
+import type { Lock } from "../protocol/locks.ts";
 import type { Time } from "../protocol/meta.ts";
 import * as abi from "./abi.ts";
 import { FATTR, getInt64, IN_HEADER, OPCODE, SETATTR_IN } from "./abi.ts";
@@ -26,8 +27,11 @@ export interface AttributeChanges {
   readonly dropPrivileges: boolean;
 }
 
+/** The reply to a copy counts in 32 bits. */
+const LONGEST_COPY = 2 ** 32 - 2 ** 20;
+
 interface Bodies {
-  init: { major: number; minor: number; features: number };
+  init: { major: number; minor: number; features: number; features2: number };
   interrupt: { target: number };
   forget: { nodes: readonly { node: number; lookups: number }[] };
   lookup: { name: ByteString };
@@ -49,7 +53,13 @@ interface Bodies {
   read: { handle: number; offset: number; size: number; flags: number };
   /** `data` is a view of the message. `writeback` is for pages of a mapping, whose writer is unknown. */
   write: { handle: number; offset: number; data: Buffer; flags: number; writeback: boolean; dropPrivileges: boolean };
-  flush: { handle: number };
+  /** `owner` is the closing process, as its locks name it. */
+  flush: { handle: number; owner: bigint };
+  getlk: { handle: number; lock: Lock };
+  setlk: { handle: number; lock: Lock; unlock: boolean; wait: boolean };
+  fallocate: { handle: number; offset: number; length: number; mode: number };
+  lseek: { handle: number; offset: number; whence: number };
+  copy: { handle: number; offset: number; toHandle: number; toOffset: number; length: number };
   fsync: { handle: number };
   release: { handle: number };
   opendir: unknown;
@@ -148,8 +158,40 @@ export class Inbox {
         const flags = this.#u32(at + abi.CREATE_IN.flags);
         return { op: "create", header, flags, mode: this.#u32(at + abi.CREATE_IN.mode), name: this.#string() };
       }
-      case OPCODE.FLUSH:
-        return { op: "flush", header, handle: this.#handle(abi.FLUSH_IN) };
+      case OPCODE.FLUSH: {
+        const at = this.#take(abi.FLUSH_IN.SIZE);
+        const handle = this.#i64(at + abi.FLUSH_IN.fh);
+        return { op: "flush", header, handle, owner: this.#u64(at + abi.FLUSH_IN.lock_owner) };
+      }
+      case OPCODE.GETLK:
+      case OPCODE.SETLK:
+      case OPCODE.SETLKW:
+        return this.#locking(opcode, header);
+      case OPCODE.FALLOCATE: {
+        const at = this.#take(abi.FALLOCATE_IN.SIZE);
+        const handle = this.#i64(at + abi.FALLOCATE_IN.fh);
+        const offset = this.#i64(at + abi.FALLOCATE_IN.offset);
+        const length = this.#i64(at + abi.FALLOCATE_IN.length);
+        return { op: "fallocate", header, handle, offset, length, mode: this.#u32(at + abi.FALLOCATE_IN.mode) };
+      }
+      case OPCODE.LSEEK: {
+        const at = this.#take(abi.LSEEK_IN.SIZE);
+        const handle = this.#i64(at + abi.LSEEK_IN.fh);
+        const offset = this.#i64(at + abi.LSEEK_IN.offset);
+        return { op: "lseek", header, handle, offset, whence: this.#u32(at + abi.LSEEK_IN.whence) };
+      }
+      case OPCODE.COPY_FILE_RANGE: {
+        const at = this.#take(abi.COPY_FILE_RANGE_IN.SIZE);
+        return {
+          op: "copy",
+          header,
+          handle: this.#i64(at + abi.COPY_FILE_RANGE_IN.fh_in),
+          offset: this.#i64(at + abi.COPY_FILE_RANGE_IN.off_in),
+          toHandle: this.#i64(at + abi.COPY_FILE_RANGE_IN.fh_out),
+          toOffset: this.#i64(at + abi.COPY_FILE_RANGE_IN.off_out),
+          length: Math.min(this.#i64(at + abi.COPY_FILE_RANGE_IN.len), LONGEST_COPY),
+        };
+      }
       case OPCODE.FSYNC:
         return { op: "fsync", header, handle: this.#handle(abi.FSYNC_IN) };
       case OPCODE.RELEASE:
@@ -234,11 +276,30 @@ export class Inbox {
         const at = this.#take(abi.INIT_IN.SIZE);
         const major = this.#u32(at + abi.INIT_IN.major);
         const minor = this.#u32(at + abi.INIT_IN.minor);
-        return { op: "init", header, major, minor, features: this.#u32(at + abi.INIT_IN.flags) };
+        const features = this.#u32(at + abi.INIT_IN.flags);
+        const features2 = features & abi.FEATURE.INIT_EXT ? this.#u32(this.#take(Uint32Array.BYTES_PER_ELEMENT)) : 0;
+        return { op: "init", header, major, minor, features, features2 };
       }
       default:
         return { op: "unsupported", header };
     }
+  }
+
+  #locking(opcode: number, header: Header): Request {
+    const at = this.#take(abi.LK_IN.SIZE);
+    const handle = this.#i64(at + abi.LK_IN.fh);
+    const range = at + abi.LK_IN.lk;
+    const type = this.#u32(range + abi.FILE_LOCK.type);
+    const lock: Lock = {
+      family: this.#u32(at + abi.LK_IN.lk_flags) & abi.LK.FLOCK ? "flock" : "fcntl",
+      owner: this.#u64(at + abi.LK_IN.owner),
+      exclusive: type === abi.LOCK.WRLCK,
+      start: this.#u64(range + abi.FILE_LOCK.start),
+      end: this.#u64(range + abi.FILE_LOCK.end),
+      pid: this.#u32(range + abi.FILE_LOCK.pid),
+    };
+    if (opcode === OPCODE.GETLK) return { op: "getlk", header, handle, lock };
+    return { op: "setlk", header, handle, lock, unlock: type === abi.LOCK.UNLCK, wait: opcode === OPCODE.SETLKW };
   }
 
   #changes(): AttributeChanges {
@@ -286,6 +347,10 @@ export class Inbox {
 
   #u32(at: number): number {
     return this.#view.getUint32(at, true);
+  }
+
+  #u64(at: number): bigint {
+    return this.#view.getBigUint64(at, true);
   }
 
   #i64(at: number): number {

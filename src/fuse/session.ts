@@ -5,12 +5,14 @@ import { expectFault, FAULTS, Fault } from "../core/errors.ts";
 import type { FileClient } from "../files/client.ts";
 import type { Host } from "../sys/host.ts";
 import { ERRNO } from "../sys/libc.ts";
-import { FEATURE, MAJOR, OLDEST_MINOR } from "./abi.ts";
+import { FEATURE, FEATURE2, INIT_OUT, MAJOR, OLDEST_MINOR } from "./abi.ts";
 import { getattr, setattr, statfs } from "./attributes.ts";
 import { Changes, isChange } from "./changes.ts";
 import type { Channel, Served } from "./channel.ts";
 import { type Context, makeContext } from "./context.ts";
 import { Directories } from "./directories.ts";
+import { copy, fallocate, lseek } from "./holes.ts";
+import { getlk, setlk } from "./locks.ts";
 import { lookup } from "./lookup.ts";
 import { link, mkdir, mknod, readlink, rename, rmdir, symlink, unlink } from "./names.ts";
 import { OpenFiles } from "./open-files.ts";
@@ -76,6 +78,16 @@ export class Session {
         return this.openFiles.fsync(request);
       case "release":
         return this.openFiles.release(request);
+      case "getlk":
+        return getlk(context, this.openFiles, request);
+      case "setlk":
+        return setlk(context, this.openFiles, request);
+      case "fallocate":
+        return fallocate(context, this.openFiles, request);
+      case "lseek":
+        return lseek(context, this.openFiles, request);
+      case "copy":
+        return copy(context, this.openFiles, request);
       case "opendir":
         return this.#directories.open(request);
       case "readdir":
@@ -125,7 +137,7 @@ export class Session {
     return undefined;
   }
 
-  #init({ header, major, minor, features }: Request<"init">): void {
+  #init({ header, major, minor, features, features2 }: Request<"init">): void {
     const { channel, body } = this.#context;
     if (major !== MAJOR || minor < OLDEST_MINOR) {
       channel.fail(header, ERRNO.EPROTO);
@@ -133,7 +145,11 @@ export class Session {
       return;
     }
     const settings = { features: features & FEATURES, readAhead: READ_AHEAD, maxBackground: MAX_BACKGROUND };
-    channel.reply(header, body.init(settings).take());
+    const reply = body.init(settings).take();
+    const mapsDirect = features2 & FEATURE2.DIRECT_IO_ALLOW_MMAP;
+    reply.writeUInt32LE(mapsDirect, INIT_OUT.flags2);
+    this.openFiles.mapsDirect = mapsDirect !== 0;
+    channel.reply(header, reply);
     this.#onStart();
   }
 

@@ -6,11 +6,13 @@
  *   during asynchronous direct I/O or in the closes of its exit, so we look.
  * - A program that handles a signal gets EINTR only from a request that it can repeat, and only once the wait has
  *   outlasted a failover. Most programs are not ready for EINTR from a file.
+ * - A program that waits for a lock is ready for it, and its request hears of a signal at once.
  */
 import { constants as fs } from "node:fs";
 import { readFile } from "node:fs/promises";
 import { constants as os } from "node:os";
 import type { Clock, Timer } from "../core/clock.ts";
+import { must } from "../core/errors.ts";
 import type { Operation, Request } from "./request.ts";
 
 const SWEEP_MS = 250;
@@ -24,6 +26,8 @@ const REPEATABLE = new Set<Operation>([
   "statfs",
   "read",
   "fsync",
+  "getlk",
+  "lseek",
   "opendir",
   "readdir",
 ]);
@@ -38,6 +42,7 @@ interface Wait {
   readonly request: Request;
   waitedMs: number;
   interrupted: boolean;
+  interruption?: AbortController;
 }
 
 /** The requests that have had no answer yet. */
@@ -68,10 +73,20 @@ export class Stalls {
 
   interrupt(unique: number): void {
     const wait = this.#waits.get(unique);
-    if (wait !== undefined) wait.interrupted = true;
+    if (wait === undefined) return;
+    wait.interrupted = true;
+    wait.interruption?.abort();
+  }
+
+  /** To be asked as the request arrives. It is aborted by a signal to the program, and by the end of the mount. */
+  interruption(unique: number): AbortSignal {
+    const wait = must(this.#waits.get(unique));
+    wait.interruption = new AbortController();
+    return wait.interruption.signal;
   }
 
   close(): void {
+    for (const { interruption } of this.#waits.values()) interruption?.abort();
     this.#waits.clear();
     this.#timer?.cancel();
   }
@@ -87,6 +102,8 @@ export class Stalls {
 
 async function mayLeave({ request, waitedMs, interrupted }: Wait): Promise<boolean> {
   if (interrupted && waitedMs >= INTERRUPTED_AFTER_MS && isRepeatable(request)) return true;
+  // A long wait for a lock is no stall, and is not worth a look four times a second.
+  if (request.op === "setlk" && request.wait && !interrupted) return false;
   // The pages of a mapping are not their writer's alone.
   if (request.op === "write" && request.writeback) return false;
   return waitedMs >= KILLED_AFTER_MS && isDying(request.header.thread);

@@ -6,6 +6,7 @@ import type * as Meta from "../protocol/meta.ts";
 import { type Inode, MAX_LIST_LENGTH, type RequestOf, type ResponseOf } from "../protocol/meta.ts";
 import { checkCount, checkSession, checkTime } from "./checks.ts";
 import { addInode, type Birth } from "./inodes.ts";
+import { checkNoAppender, leaseOf, setAppending } from "./leases.ts";
 import { addHandle, afterCut, dropHandle, fileOf, saveOrRetire, setLength, withFile } from "./lifecycle.ts";
 import { exists, isDirectory, type Namespace, withInode } from "./namespace.ts";
 import { allowanceOf } from "./quotas.ts";
@@ -88,24 +89,30 @@ export async function sync(space: Namespace, request: RequestOf<typeof Meta.sync
   if (request.width !== undefined && request.width > file.width) {
     record = withFile(record, { width: Math.min(file.layout.stripe, Math.max(request.width, 2 * file.width)) });
   }
+  if (request.sparse) record = withFile(record, { sparse: true });
+  record = setAppending(record, id, handle, request.append === true);
   if (request.close) record = dropHandle(space, record, { session: id.session, handle, writes: true }, false);
   space.overdraws = true;
   const inode = saveOrRetire(space, record);
-  return request.close ? inode : forWriter(space, record, request.wanted);
+  if (request.close) return inode;
+  return { ...(await forWriter(space, record, request.wanted)), lease: leaseOf(record, id.session) };
 }
 
-export async function release(space: Namespace, request: RequestOf<typeof Meta.release>): Promise<undefined> {
+/** Resolves with the files. */
+export async function release(space: Namespace, request: RequestOf<typeof Meta.release>): Promise<number[]> {
   const { session, handles } = request;
   checkSession(session);
   checkCount(handles, MAX_LIST_LENGTH, "handles");
+  const files: number[] = [];
   // One at a time, since several may be on one file.
   for (const { handle, abandoned } of handles) {
     const held = await space.read(HandleRecord, handleKey(session, handle));
     if (held === undefined) continue;
     const record = await space.load(held.inode);
     saveOrRetire(space, dropHandle(space, record, { session, handle, writes: held.writes }, abandoned));
+    files.push(held.inode);
   }
-  return undefined;
+  return files;
 }
 
 async function forWriter(space: Namespace, record: InodeRecord, wanted?: number): Promise<Inode> {
@@ -124,6 +131,7 @@ async function resize(
   const files = await Promise.all(Array.from(new Set(quiet), (handle) => fileWrittenBy(space, session, handle)));
   if (files.some(({ inode }) => inode.id !== record.inode.id))
     throw new Fault("BadHandle", "the handle is on another file");
+  checkNoAppender(record, session);
   return setLength(space, record, length, fileOf(record).writers > files.length);
 }
 
@@ -148,7 +156,7 @@ async function loadFile(space: Namespace, id: number): Promise<InodeRecord> {
   return settled(record);
 }
 
-function settled(record: InodeRecord): InodeRecord {
+export function settled(record: InodeRecord): InodeRecord {
   if (record.cut !== undefined) throw new CutPending(record.inode.id);
   return record;
 }

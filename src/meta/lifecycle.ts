@@ -3,6 +3,7 @@ import { type ByteString, NO_BYTES } from "../core/bytes.ts";
 import { must } from "../core/errors.ts";
 import { checkLength, MAX_FILE_CHUNKS } from "../placement/stripe.ts";
 import type { FileState, Inode } from "../protocol/meta.ts";
+import { stopAppending } from "./leases.ts";
 import { type Namespace, withInode } from "./namespace.ts";
 import {
   type Cut,
@@ -43,7 +44,7 @@ export function addHandle(space: Namespace, record: InodeRecord, { session, hand
 /** An `abandoned` writer may have left bytes past the length, and may yet send more. */
 export function dropHandle(space: Namespace, before: InodeRecord, handle: Handle, abandoned: boolean): InodeRecord {
   space.kv.clear(handleKey(handle.session, handle.handle));
-  const counted = { ...before, handles: before.handles - 1 };
+  const counted = { ...stopAppending(before, handle.session, handle.handle), handles: before.handles - 1 };
   if (!handle.writes) return counted;
   const { writers, contentVersion } = fileOf(before);
   const record = withFile(counted, { writers: writers - 1, contentVersion: contentVersion + 1 });
@@ -58,7 +59,7 @@ export function dropHandle(space: Namespace, before: InodeRecord, handle: Handle
 /** Fails every write handle that is open now, and takes what they have not reported. */
 export function revokeWriters(space: Namespace, before: InodeRecord): InodeRecord {
   const record = shutOutWriters(space, before, true);
-  return { ...record, revokedAt: must(record.cut).generation };
+  return { ...record, appenders: undefined, revokedAt: must(record.cut).generation };
 }
 
 function shutOutWriters(space: Namespace, record: InodeRecord, trims: boolean): InodeRecord {
@@ -70,7 +71,8 @@ function shutOutWriters(space: Namespace, record: InodeRecord, trims: boolean): 
 export function setLength(space: Namespace, before: InodeRecord, length: number, otherWriters: boolean): InodeRecord {
   checkLength(fileOf(before).layout, length);
   const stamped = withInode(before, { length, mtime: space.now, ctime: space.now });
-  const record = withFile(stamped, { contentVersion: fileOf(before).contentVersion + 1 });
+  const sparse = length > before.inode.length || (length > 0 && fileOf(before).sparse) || undefined;
+  const record = withFile(stamped, { contentVersion: fileOf(before).contentVersion + 1, sparse });
   const known = !otherWriters && !before.ragged;
   if (known && length >= before.inode.length) return record;
   // What other writers have put below the new length is theirs to keep. What a lost one left must go first.

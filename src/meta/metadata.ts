@@ -6,6 +6,7 @@ import { expectFault, Fault, isFault } from "../core/errors.ts";
 import type { Layout } from "../core/layout.ts";
 import { DEFAULT_PATIENCE_MS } from "../core/retry.ts";
 import type { Kv } from "../kv/kv.ts";
+import * as Locks from "../protocol/locks.ts";
 import type { Space } from "../protocol/manager.ts";
 import * as Meta from "../protocol/meta.ts";
 import { type ChainTable, DEFAULT_TABLE } from "../protocol/routing.ts";
@@ -17,7 +18,9 @@ import { Cuts } from "./cuts.ts";
 import { CutPending, create, openToRead, openToWrite, release, sync, truncate } from "./files.ts";
 import { type Birth, formatOnce, make, setattr, symlink } from "./inodes.ts";
 import { Layouts } from "./layouts.ts";
+import { leaseIsDue } from "./leases.ts";
 import { link, rename, rmdir, unlink } from "./links.ts";
+import { grantable, setLocks, testLock } from "./locks.ts";
 import { getattr, lookup, readdir, readlink, resolve } from "./lookups.ts";
 import { measure } from "./measuring.ts";
 import type { MetaHost, Namespace } from "./namespace.ts";
@@ -29,6 +32,7 @@ import { Store } from "./store.ts";
 import { surveyChain } from "./survey.ts";
 import { TrashKeeper } from "./trash-keeper.ts";
 import { sumUsage } from "./usage.ts";
+import { Watches } from "./watches.ts";
 import { getXattr, listXattrs, setXattr } from "./xattrs.ts";
 
 export interface MetaSettings {
@@ -138,13 +142,39 @@ export class Metadata {
     plain(Meta.getattr, getattr);
     plain(Meta.readdir, readdir);
     plain(Meta.readlink, readlink);
-    plain(Meta.release, release);
     plain(Meta.renew, async (space, { session }) => {
       if (session !== undefined) space.keepAlive(session);
       return { now: await requestClock(space) };
     });
 
     handle(Meta.surveyChain, (request) => surveyChain(store, this.#layouts, request));
+
+    const { clock } = store.host;
+    const lockWatches = new Watches<Meta.RequestOf<typeof Locks.watchLock>>(clock, (inode, wishes) =>
+      store.run((space) => grantable(space, inode, wishes)),
+    );
+    handle(Locks.watchLock, (request) => lockWatches.wait(request.inode, request));
+    plain(Locks.testLock, testLock);
+    handle(Locks.setLocks, async (request) => {
+      const inode = await this.#results.once(request.id, Locks.setLocks.response, (space) => setLocks(space, request));
+      lockWatches.notify(request.inode);
+      return inode;
+    });
+
+    const leaseWatches = new Watches<Meta.RequestOf<typeof Locks.watchLease>>(clock, async (inode, wishes) => {
+      const record = await store.run((space) => space.find(inode));
+      return wishes.filter(({ session, holding }) => leaseIsDue(record, session, holding));
+    });
+    handle(Locks.watchLease, (request) => leaseWatches.wait(request.inode, request));
+    handle(Meta.sync, async (request) => {
+      const inode = await this.#results.once(request.id, Meta.Inode, (space) => sync(space, request));
+      leaseWatches.notify(inode.id);
+      return inode;
+    });
+    handle(Meta.release, async (request) => {
+      for (const inode of await store.run((space) => release(space, request))) leaseWatches.notify(inode);
+      return undefined;
+    });
 
     plain(Xattrs.getXattr, getXattr);
     plain(Xattrs.listXattrs, listXattrs);
@@ -163,7 +193,6 @@ export class Metadata {
       if (request.quota !== undefined) await sumUsage(store);
       return inode;
     });
-    once(Meta.sync, sync);
     once(Meta.link, link);
     once(Meta.unlink, unlink);
     once(Meta.rmdir, rmdir);

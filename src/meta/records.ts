@@ -1,7 +1,21 @@
 /** Every key and value that the metadata service stores. Numbers in keys are big-endian, so that they sort. */
 import { type ByteString, ordered64, readOrdered } from "../core/bytes.ts";
-import { bool, byteString, bytes, oneOf, optional, struct, text, u32, u53, union, type Value } from "../core/layout.ts";
+import {
+  bool,
+  byteString,
+  bytes,
+  list,
+  oneOf,
+  optional,
+  struct,
+  text,
+  u32,
+  u53,
+  union,
+  type Value,
+} from "../core/layout.ts";
 import { FileLayout } from "../placement/stripe.ts";
+import { Lock } from "../protocol/locks.ts";
 import { INODE_TYPES, Inode, place, type RequestId } from "../protocol/meta.ts";
 import { Caller } from "../protocol/trees.ts";
 
@@ -65,6 +79,8 @@ export const InodeRecord = struct({
   /** This many places of the stripe may hold a fence. */
   fencedPlaces: u32,
   cut: optional(Cut),
+  /** The queue for the append lease, if not empty. `sequence` is that of the last request to keep the place. */
+  appenders: optional(list(struct({ session: byteString, handle: u53, sequence: u53 }))),
 });
 export type InodeRecord = Value<typeof InodeRecord>;
 
@@ -148,6 +164,22 @@ export type HandleRecord = Value<typeof HandleRecord>;
 export const handlesPrefix = (session: ByteString): ByteString => `HNDL${session}`;
 export const handleKey = (session: ByteString, handle: number): ByteString =>
   handlesPrefix(session) + ordered64(handle);
+
+/** One session's locks on one file, as of the request with this `sequence`. */
+export const LockHolder = struct({ session: byteString, sequence: u53, locks: list(Lock), waits: list(Lock) });
+export type LockHolder = Value<typeof LockHolder>;
+
+export const lockHoldersPrefix = (inode: number): ByteString => `LOCK${ordered64(inode)}`;
+export const lockHolderKey = (inode: number, session: ByteString): ByteString => lockHoldersPrefix(inode) + session;
+
+/** Lists the files on which a session has a `LockHolder`. The value is empty. */
+export const lockedPrefix = (session: ByteString): ByteString => `HELD${session}`;
+export const lockedKey = (session: ByteString, inode: number): ByteString => lockedPrefix(session) + ordered64(inode);
+
+/** Lists the files on which an owner has a wait. The value is empty. */
+export const waitingPrefix = (session: ByteString, owner: bigint): ByteString => `WAIT${session}${owner}\0`;
+export const waitingKey = (session: ByteString, owner: bigint, inode: number): ByteString =>
+  waitingPrefix(session, owner) + ordered64(inode);
 
 /** Lists the inodes that have a cut. The value is empty. */
 export const CUTS = "CUTS";

@@ -1,12 +1,13 @@
 /**
- * Drops the handles of clients that have gone silent. Silence is counted in this service's own rounds, and no clocks
+ * Drops the handles and locks of clients that have gone silent. Silence is counted in this service's own rounds, and no clocks
  * are compared. So time in which the service was stopped or the store was down counts against no one.
  */
 import { type ByteString, prefixEnd } from "../core/bytes.ts";
 import type { Pair } from "../kv/kv.ts";
 import { release } from "./files.ts";
+import { dropLocks } from "./locks.ts";
 import type { Namespace } from "./namespace.ts";
-import { handlesPrefix, SESSIONS, trailingNumber } from "./records.ts";
+import { handlesPrefix, lockedPrefix, SESSIONS, trailingNumber } from "./records.ts";
 import type { Store } from "./store.ts";
 
 const SESSIONS_PER_PAGE = 1024;
@@ -44,14 +45,18 @@ export class SessionWatch {
 async function expireSome(space: Namespace, { key, value: token }: Pair): Promise<boolean> {
   if (!(await space.kv.get(key))?.equals(token)) return false;
   const session = key.slice(SESSIONS.length);
-  const prefix = handlesPrefix(session);
-  const pairs = await space.kv.range(prefix, prefixEnd(prefix), HANDLES_PER_TRANSACTION);
-  if (pairs.length === 0) {
-    space.kv.clear(key);
-    return false;
+  const numbers = async (prefix: ByteString) =>
+    (await space.kv.range(prefix, prefixEnd(prefix), HANDLES_PER_TRANSACTION)).map((pair) => trailingNumber(pair.key));
+  const handles = await numbers(handlesPrefix(session));
+  if (handles.length > 0) {
+    space.host.metrics.count("meta_handles_expired", handles.length);
+    await release(space, { session, handles: handles.map((handle) => ({ handle, abandoned: true })) });
+    return true;
   }
-  space.host.metrics.count("meta_handles_expired", pairs.length);
-  const handles = pairs.map((pair) => ({ handle: trailingNumber(pair.key), abandoned: true }));
-  await release(space, { session, handles });
-  return true;
+  // Only now, so that no lock goes while a writer that it covered is left.
+  const locked = await numbers(lockedPrefix(session));
+  for (const inode of locked) await dropLocks(space, session, inode);
+  if (locked.length > 0) space.host.metrics.count("meta_locks_expired", locked.length);
+  else space.kv.clear(key);
+  return locked.length > 0;
 }

@@ -19,6 +19,10 @@
  * Quotas. A write that would end past the `allowance` of the last reply needs a `sync` first, which reports the length
  * so far and names the end that is `wanted`. If the allowance still falls short, the write fails with `QuotaExceeded`.
  *
+ * Appends. A writer chooses the offset of an append only while a `sync` has told it that it holds the `lease`. It
+ * gives that up in a `sync` that reports all its writes, as soon as `watchLease` asks. A truncate fails with
+ * `Appending` while another session holds it: take the lease, then truncate.
+ *
  * Holes. An absent or short chunk below the length reads as zeros only if a read-only `open` sent after the read shows
  * the same generation, and a length that still covers it. With another generation, read again.
  */
@@ -97,6 +101,8 @@ export const FileState = struct({
    * are good at an open if this is unchanged (bar the client's own doing) and `writers` counts no one else's handle.
    */
   contentVersion: u53,
+  /** True if it may have holes. Other files are not searched for any. */
+  sparse: optional(bool),
 });
 export type FileState = Value<typeof FileState>;
 
@@ -126,6 +132,8 @@ export const Inode = struct({
   xattrBytes: u32,
   /** Only in replies that prove a write handle, and under a quota: the length past which the writer must `sync` again. */
   allowance: optional(u53),
+  /** Only in replies to `sync`: where the handle stands with the append lease. */
+  lease: optional(oneOf(["held", "queued"])),
 });
 export type Inode = Value<typeof Inode>;
 
@@ -267,6 +275,10 @@ export const sync = metaMethod(
     width: optional(u32),
     /** Asks for an `allowance` of at least this. */
     wanted: optional(u53),
+    /** Keeps the append lease, or a place in the queue for it. Without this, either is given up. */
+    append: optional(bool),
+    /** The writer has left a hole. */
+    sparse: optional(bool),
     /** Also releases the handle, in the same commit. */
     close: bool,
   }),

@@ -13,13 +13,19 @@ const PREFIXES = {
   OPEN: "FUSE_OPEN_",
   FOPEN: "FOPEN_",
   WRITE: "FUSE_WRITE_",
+  LK: "FUSE_LK_",
+  LOCK: "F_",
+  FALLOC: "FALLOC_FL_",
+  SEEK: "SEEK_",
+  DEV_IOC: "FUSE_DEV_IOC_",
   RENAME: "RENAME_",
   XATTR: "XATTR_",
 };
 
 function claims() {
   return Object.entries(abi).flatMap(([name, table]) => {
-    if (typeof table !== "object") return [];
+    // Not all the headers in use have the second word of features. The mapping of an appender's file tests it.
+    if (typeof table !== "object" || name === "FEATURE2") return [];
     const type = `struct fuse_${name.toLowerCase()}`;
     return Object.entries(table)
       .filter(([field]) => !field.startsWith("_"))
@@ -36,7 +42,9 @@ function claims() {
 test("every layout and constant agrees with the kernel's header", (context) => {
   const present = existsSync("/usr/include/linux/fuse.h") && spawnSync("cc", ["--version"]).status === 0;
   needs(context, "a C compiler and the kernel's headers", present);
-  const includes = ["stddef.h", "linux/fs.h", "linux/fuse.h", "linux/xattr.h"].map((header) => `#include <${header}>`);
+  const includes = ["stddef.h", "linux/falloc.h", "linux/fcntl.h", "linux/fs.h", "linux/fuse.h", "linux/xattr.h"].map(
+    (header) => `#include <${header}>`,
+  );
   const input = [...includes, ...claims().map((claim) => `_Static_assert(${claim}, "${claim}");`)].join("\n");
   expect(claims().length).toBeGreaterThan(150);
   const compiled = spawnSync("cc", ["-fsyntax-only", "-xc", "-"], { input, encoding: "utf8" });

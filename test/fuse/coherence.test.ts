@@ -71,6 +71,12 @@ test.each(
           same(get("f"), b"data")
           fails(errno.ENOENT, get, "missing")
           put(f"made{i}", b"")`,
+    "an overwrite, though an appender opened the file first": `
+      put(A + "/f", b"-" * 9000)
+      for i in range(5):
+          get(B + "/f"); put(A + "/f", b"%d" % i, "r+b")
+          time.sleep(0.05); put(B + "/f", b"+", "ab")
+          same(get(B + "/f"), b"%d" % i + b"-" * 8999 + b"+" * (i + 1))`,
     "the true end, when it appends": `
       for i in range(10):
           put([A, B][i % 2] + "/f", b"%d" % i, "ab")

@@ -90,7 +90,6 @@ test.each(
       os.fsync(os.open(A, os.O_RDONLY))
       fd = os.open(A + "/f", os.O_CREAT | os.O_RDWR)
       os.posix_fallocate(fd, 0, 10000); same(os.fstat(fd).st_size, 10000)
-      fails(errno.EOPNOTSUPP, os.setxattr, fd, "user.a", b"b")
       fails(errno.EOPNOTSUPP, os.open, A, os.O_TMPFILE | os.O_RDWR)`,
     "a storm of handled signals fails nothing": `
       signal.signal(signal.SIGALRM, lambda *_: None); signal.setitimer(signal.ITIMER_REAL, 0.0003, 0.0003)

@@ -1,5 +1,6 @@
 /** Counters that the services raise off their usual paths. A run reports how many seeds reached each. */
 export const RARE_PATHS = [
+  "append_waited",
   "chunk_beyond_mending",
   "chunk_mended",
   "copy_kept_own_page",
@@ -31,6 +32,7 @@ export const RARE_PATHS = [
   "link_gap",
   "link_left_behind",
   "link_stale_attach",
+  "lock_waited",
   "manager_elected",
   "manager_fenced",
   "manager_lease_withheld",
@@ -49,11 +51,14 @@ export const RARE_PATHS = [
   "meta_handles_expired",
   "meta_job_failed",
   "meta_length_outdated",
+  "meta_locks_expired",
+  "meta_locks_were_expired",
   "meta_lost_writer_fenced",
   "meta_lost_writer_trimmed",
   "meta_request_too_old",
   "meta_result_replayed",
   "meta_stale_path",
+  "meta_trash_gave_way",
   "meta_waited_for_cut",
   "read_bad_copy",
   "read_dirty",
@@ -93,6 +98,7 @@ export const RARE_PATHS = [
 /** The other counters, with what each needs that no seed has. */
 export const BEYOND_A_SEED = {
   file_widened: "a stripe over 16",
+  meta_tree_put_back: "a tree with an entry that its remover may not remove",
   meta_collect_repeated: "over 256 chunks of one file on one chain",
   release_put_off: "an outage longer than a client's patience",
   rpc_queue_full: "65,536 waiting calls",

@@ -6,6 +6,7 @@ import { ChunkLoad } from "./chunk-load.ts";
 import { type Shape, SimCluster } from "./cluster.ts";
 import { FileLoad } from "./file-load.ts";
 import { History } from "./history.ts";
+import { LockLoad } from "./lock-load.ts";
 import { Nemesis, SESSION_EXPIRY_MS } from "./nemesis.ts";
 import type { SeededRandom } from "./random.ts";
 import { Workers } from "./workers.ts";
@@ -69,7 +70,8 @@ export async function simulate(seed: number, log?: (line: string) => void): Prom
   const history = new History(world);
   const chunks = new ChunkLoad(cluster, history);
   const files = new FileLoad(world, history);
-  const workers = new Workers(cluster, chunks, files);
+  const locks = new LockLoad(world, history);
+  const workers = new Workers(cluster, chunks, files, locks);
   const nemesis = new Nemesis(cluster, workers, note);
   const phase = async (name: string, work: () => Promise<unknown>, limitMs = RECOVERY_LIMIT_MS) => {
     note(name);
@@ -109,6 +111,8 @@ export async function simulate(seed: number, log?: (line: string) => void): Prom
 
   const judge = cluster.spawnClient("judge");
   await phase("reading everything", () => Promise.all([chunks.readAll(judge.link.chains), files.readAll(judge.files)]));
+  await phase("taking every lock", () => locks.lockAll(judge.client), COLLECTION_LIMIT_MS);
+  await phase("reading what was shared", () => locks.readAll(judge.client));
   history.check();
   assert(nemesis.rolledBack || !world.metrics.counts.has("target_disqualified"), "a target had lost updates");
 

@@ -1,6 +1,7 @@
 import type { ChunkLoad } from "./chunk-load.ts";
 import type { SimClient, SimCluster } from "./cluster.ts";
 import type { FileLoad } from "./file-load.ts";
+import type { LockLoad } from "./lock-load.ts";
 
 /** Far longer than any fault lasts, so giving up is a failure of the cluster. */
 const PATIENCE_MS = 60_000;
@@ -12,6 +13,8 @@ export class Workers {
   readonly #cluster: SimCluster;
   readonly #chunks: ChunkLoad;
   readonly #files: FileLoad;
+  readonly #locks: LockLoad;
+  readonly #lockShare: number;
   readonly #loops = new Map<SimClient, Promise<unknown>>();
   readonly #sleepers = new Set<() => void>();
   readonly #fileShare: number;
@@ -20,12 +23,14 @@ export class Workers {
   #spawned = 0;
   #stopped = false;
 
-  constructor(cluster: SimCluster, chunks: ChunkLoad, files: FileLoad) {
+  constructor(cluster: SimCluster, chunks: ChunkLoad, files: FileLoad, locks: LockLoad) {
     const { random } = cluster.world;
     this.#cluster = cluster;
     this.#chunks = chunks;
     this.#files = files;
     this.#fileShare = random.pick([0, 0.05, 0.1, 0.1, 0.4]);
+    this.#locks = locks;
+    this.#lockShare = random.pick([0, 0, 0.03, 0.15]);
     this.#thinkMs = random.pick([300, 600, 1200]);
     for (let count = 2 + random.below(2); count > 0; count--) this.#spawn();
     cluster.observer.routing.onChange(() => this.rush());
@@ -59,7 +64,7 @@ export class Workers {
     this.#loops.set(client, Promise.all(Array.from({ length: 2 + random.below(3) }, () => this.#work(client))));
   }
 
-  async #work({ process, link, files }: SimClient): Promise<void> {
+  async #work({ process, link, client, files }: SimClient): Promise<void> {
     const { world } = this.#cluster;
     while (!this.#stopped) {
       await new Promise<void>((resolve) => {
@@ -73,7 +78,8 @@ export class Workers {
         const timer = world.after(world.random.between(0, this.#thinkMs), wake);
         this.#sleepers.add(wake);
       });
-      await (world.random.chance(this.#fileShare) ? this.#files.step(files) : this.#chunks.step(link));
+      if (world.random.chance(this.#lockShare)) await this.#locks.step(client);
+      else await (world.random.chance(this.#fileShare) ? this.#files.step(files) : this.#chunks.step(link));
     }
   }
 }
