@@ -14,7 +14,10 @@ export type { Cluster } from "./files/cluster.ts";
 export type { FileHandle } from "./files/file-handle.ts";
 export { PathFault } from "./files/path-fault.ts";
 export type { Entry, Stats } from "./files/stats.ts";
+export type { QuotaReport, RestoreOptions, RestoreReport, TrashEntry, TrashListing } from "./files/steward.ts";
 export type { ClusterStatus, Space } from "./protocol/manager.ts";
+export type { DirectoryLayout } from "./protocol/meta.ts";
+export type { Usage } from "./protocol/trees.ts";
 
 export interface ConnectOptions {
   /** A cluster.toml, or its folder. By default $CATENA_CLUSTER, else the cluster that a bare `catena up` made. */

@@ -1,5 +1,6 @@
 /** What a long-lived process is asked to be. It carries all that is needed, so that start-up parses no file. */
 import { join } from "node:path";
+import type { ByteString } from "../core/bytes.ts";
 import type { ClusterConfig } from "../files/cluster-file.ts";
 import type { Address } from "../sys/network.ts";
 import type { DiskPlan, ServiceRole } from "./plan.ts";
@@ -20,7 +21,14 @@ export interface ServiceJob {
   readonly nodes: number;
 }
 
-export interface MountJob {
+/** What a mount shows. By default that is all of the cluster, to read and write. */
+export interface MountView {
+  /** The path of the directory to show. */
+  readonly subdirectory?: ByteString;
+  readonly readOnly?: boolean;
+}
+
+export interface MountJob extends MountView {
   readonly role: "mount";
   readonly cluster: ClusterConfig;
   /** As `checkMountPoint` gave it. */

@@ -2,13 +2,16 @@
 import { readFileSync } from "node:fs";
 import { constants } from "node:os";
 import { Argument, Command, Option } from "commander";
+import { exactArguments } from "./operands.ts";
 import { complain, isErrno, warn } from "./terminal.ts";
-import { addDisk, countUpTo, ipAddress, somePath } from "./values.ts";
+import { addDisk, byteLimit, chunkSize, countUpTo, inodeLimit, ipAddress, moment, somePath } from "./values.ts";
 
 const MAX_NODES = 64;
 const MAX_REPLICAS = 8;
 const MAX_SERVICES = 8;
-const MAX_CHAIN_ID = 2 ** 32 - 1;
+const MAX_U32 = 2 ** 32 - 1;
+
+const JSON_LINES = "an object on a line for each path";
 
 const { version } = JSON.parse(readFileSync(new URL("../../package.json", import.meta.url), "utf8"));
 
@@ -37,6 +40,33 @@ function verb(usage: string, description: string, ...lines: string[]): Command {
     const { run } = await import(`./verbs/${command.name()}.js`);
     await run(...command.processedArgs, command.optsWithGlobals());
   });
+}
+
+/** Declares a verb that has actions. Its module has a function for each, and the first is the default. */
+function family(name: string, description: string, ...lines: string[]) {
+  const parent = program
+    .command(name)
+    .description(description)
+    .addHelpText("after", examples(...lines));
+  return (usage: string, summary: string, ...aliases: string[]): Command => {
+    const command = parent.command(usage, { isDefault: parent.commands.length === 0 });
+    const own = lines.filter((line) => line.startsWith(`${name} ${command.name()} `));
+    return command
+      .description(summary)
+      .aliases(aliases)
+      .option("--json", JSON_LINES)
+      .addHelpText("after", examples(...own))
+      .action(async () => {
+        const actions = await import(`./verbs/${name}.js`);
+        await actions[command.name()](...command.processedArgs, command.optsWithGlobals());
+      });
+  };
+}
+
+/** Another spelling of a flag, which the help leaves out. */
+function variant<T>(flags: string, parse?: (text: string) => T): Option {
+  const option = new Option(flags).hideHelp();
+  return parse === undefined ? option : option.argParser(parse);
 }
 
 const dirOption = () =>
@@ -72,8 +102,19 @@ verb(
   .addOption(dirOption())
   .option("--disk <path[:size]>", "each of the cluster's disks, if its directory is lost too", addDisk);
 
-verb("mount", "Mount the file system", "mount mnt --detach", "mount /mnt/catena --cluster /etc/catena/cluster.toml")
-  .argument("<dir>", "an empty directory", somePath)
+verb(
+  "mount",
+  "Mount the file system, or one directory of it",
+  "mount mnt --detach",
+  "mount catena:/datasets /mnt/datasets --read-only --detach",
+  "mount /mnt/catena --cluster /etc/catena/cluster.toml",
+)
+  .usage("[options] [catena:/path] <dir>")
+  .argument("<dir...>", "an empty directory, after the one of the cluster to mount (default: catena:/)")
+  .option("-r, --read-only", "refuse every change")
+  .option("--subdir <path>", "another way to name the directory of the cluster", somePath)
+  .addOption(variant("--ro").implies({ readOnly: true }))
+  .addOption(variant("--readonly").implies({ readOnly: true }))
   .option("--detach", "return once it serves; otherwise stay until Ctrl-C unmounts it");
 
 verb("umount", "Flush and unmount", "umount mnt").argument("<dir>", "the mount point", somePath);
@@ -87,7 +128,7 @@ verb(
   "chain abandon 7 --yes",
 )
   .addArgument(new Argument("<action>", "what to do").choices(["abandon"]))
-  .argument("<id>", "the chain, as `catena status` shows it", countUpTo(MAX_CHAIN_ID))
+  .argument("<id>", "the chain, as `catena status` shows it", countUpTo(MAX_U32))
   .option("--yes", "do not ask");
 
 verb("ls [paths...]", "List directories", "ls", "ls -l catena:/datasets")
@@ -103,8 +144,9 @@ verb(
 
 verb("cat <paths...>", "Print files", "cat catena:/notes.txt");
 
-verb("rm <paths...>", "Remove files", "rm catena:/old.pt", "rm -r catena:/runs/17")
-  .option("-r, --recursive", "remove directories and all in them")
+verb("rm <paths...>", "Remove files, in the cluster or on a mount", "rm catena:/old.pt", "rm -r mnt/runs/17")
+  .option("-r, --recursive", "remove directories and all in them, at once whatever their size")
+  .addOption(variant("-R"))
   .option("-f, --force", "ignore what does not exist");
 
 verb(
@@ -120,8 +162,81 @@ verb("mkdir <paths...>", "Make directories", "mkdir -p catena:/runs/18/logs").op
 
 verb("stat <paths...>", "Show attributes", "stat catena:/best.pt", "stat --json catena:/best.pt | jq .size").option(
   "--json",
-  "an object on a line for each path",
+  JSON_LINES,
 );
+
+verb("du [paths...]", "Show how much directories hold, without a walk", "du mnt/runs/*", "du --json catena:/datasets")
+  .option("-b, --bytes", "show exact sizes")
+  .option("--json", JSON_LINES)
+  .addOption(variant("-s, --summarize"))
+  .addOption(variant("-h, --human-readable"))
+  .helpOption("--help");
+
+const layout = family(
+  "layout",
+  "Show how files are striped, or set it for what is made in a directory",
+  "layout mnt/datasets",
+  "layout show --json catena:/datasets/train.bin",
+  "layout set mnt/checkpoints --chunk-size 4M --stripe 32",
+);
+for (const action of [layout("show [paths...]", "Show it", "get"), layout("set <dirs...>", "Change it")]) {
+  action
+    .option("--table <id>", "set the chain table", countUpTo(MAX_U32))
+    .option("--chunk-size <size>", "set the size of a chunk: a power of two from 4K to 64M", chunkSize)
+    .option("--stripe <n>", "set how many chains a file is spread over", countUpTo(MAX_U32))
+    .addOption(variant("--chain-table <id>", countUpTo(MAX_U32)))
+    .addOption(variant("--chunk <size>", chunkSize))
+    .addOption(variant("--stripe-size <n>", countUpTo(MAX_U32)));
+}
+
+const quota = family(
+  "quota",
+  "Show or set the most that a directory may hold",
+  "quota show mnt/team",
+  "quota set mnt/team --bytes 10G --inodes 1M",
+  "quota set catena:/team --inodes none",
+  "quota clear mnt/team",
+);
+for (const action of [
+  quota("show [paths...]", "Show the quotas that hold there, nearest first", "get", "list", "ls"),
+  quota("set <dirs...>", "Set either limit, or both"),
+]) {
+  action
+    .option("--bytes <size>", "limit the sum of the files' lengths, or lift that with `none`", byteLimit)
+    .option("--inodes <n>", "limit the number of files and directories, or lift that with `none`", inodeLimit)
+    .addOption(variant("--size <size>", byteLimit))
+    .addOption(variant("--files <n>", inodeLimit));
+}
+quota("clear <dirs...>", "Lift both limits", "remove", "rm", "unset", "delete");
+
+const trash = family(
+  "trash",
+  "List, restore or end what was deleted",
+  "trash list mnt/runs",
+  "trash restore mnt/runs/17",
+  "trash restore mnt/runs --since 10m",
+  "trash restore catena:/best.pt --to catena:/best.old.pt",
+  "trash empty mnt/runs",
+  "trash time mnt/scratch 0",
+  "trash time catena:/datasets 7d",
+);
+trash("list [paths...]", "List what was deleted at or below the paths", "ls").option(
+  "-a, --all",
+  "also list each name that went with its directory",
+);
+trash("restore <paths...>", "Bring back what had these paths; a directory comes with its content", "undelete")
+  .option("--to <path>", "put it at another path", somePath)
+  .option(
+    "--inode <n>",
+    "choose among several that had the path (default: the last)",
+    countUpTo(Number.MAX_SAFE_INTEGER),
+  )
+  .option("--since <time>", "all that was deleted in the directory since then, such as 10m or a date", moment)
+  .addOption(new Option("-a, --all", "all that was deleted in the directory, at any time").conflicts("since"));
+trash("empty <paths...>", "End for good what was deleted at or below the paths", "purge")
+  .addOption(variant("-y, --yes"))
+  .addOption(variant("-f, --force"));
+trash("time [dir] [time]", "Show or set how long the trash keeps things: 0, 2h, 7d or inherit", "keep", "retention");
 
 process.stdout.on("error", (error) => {
   // The reader has all that it wants, as with `| head`. End as other programs do on SIGPIPE.
@@ -130,4 +245,4 @@ process.stdout.on("error", (error) => {
   process.exit();
 });
 
-await program.parseAsync().catch(complain);
+await program.parseAsync(exactArguments(), { from: "user" }).catch(complain);

@@ -22,6 +22,7 @@ import { checkMountPoint, listMounts, unmountPath } from "../fuse/mount-point.ts
 import { probe } from "../fuse/probe.ts";
 import { ERRNO, flock, LOCK_EX, LOCK_NB } from "../sys/libc.ts";
 import { makeDirectory } from "./durable.ts";
+import type { MountView } from "./job.ts";
 import { type Lock, poll } from "./lock.ts";
 import { LOGS_NAME, spawnJob } from "./spawn.ts";
 
@@ -29,19 +30,21 @@ import { LOGS_NAME, spawnJob } from "./spawn.ts";
 const EXIT_TIMEOUT_MS = 90_000;
 
 /** How the cluster's mounts appear in the kernel's list. */
-export function sourceOf(clusterId: string): string {
-  return `catena:${clusterId}`;
+export function sourceOf(clusterId: string, subdirectory = ""): string {
+  return `catena:${clusterId}${subdirectory}`;
 }
 
 export function mountsOf(clusterId: string): string[] {
   return listMounts()
-    .filter(({ source }) => source === sourceOf(clusterId))
+    .filter(({ source }) => `${source}/`.startsWith(sourceOf(clusterId, "/")))
     .map(({ path }) => path);
 }
 
-/** Whether the cluster has a mount at `given` that answers. */
+/** Whether the cluster has a mount at `given` that answers, and shows all of it to read and write. */
 export async function servesAt(clusterId: string, given: string): Promise<boolean> {
-  const mounts = mountsOf(clusterId);
+  const mounts = listMounts()
+    .filter(({ source, root, readOnly }) => source === sourceOf(clusterId) && root === "/" && !readOnly)
+    .map(({ path }) => path);
   if (mounts.length === 0) return false;
   const real = await probe("realPath", resolve(given));
   return "value" in real && mounts.includes(real.value) && "value" in (await probe("kind", real.value));
@@ -66,9 +69,15 @@ export async function lockMountPoint(path: string): Promise<Lock> {
   throw new Fault("InUse", `the process that served ${path} has not ended; see its log, and whether the cluster is up`);
 }
 
-/** Returns once the mount's process has flushed and gone. Fails with `WritesLost` if it could not flush. */
+/**
+ * Returns once the mount's process has flushed and gone, unless a bind mount keeps it serving. Fails with `WritesLost`
+ * if it could not flush.
+ */
 export async function unmount(given: string): Promise<void> {
+  const before = listMounts();
   const path = await unmountPath(given);
+  const device = before.findLast((mount) => mount.path === path)?.device;
+  if (listMounts().some((mount) => mount.device === device)) return;
   (await lockMountPoint(path)).release();
   const note = lastWordsOf(path);
   if (!existsSync(note)) return;
@@ -97,12 +106,12 @@ function stateDir(): string {
 }
 
 /** Starts a mount's process, and returns once it serves. It logs beside the services, if they are this user's. */
-export async function spawnMount(cluster: ClusterFile, path: string): Promise<void> {
+export async function spawnMount(cluster: ClusterFile, path: string, view: MountView = {}): Promise<void> {
   let logs = join(dirname(resolve(cluster.path)), LOGS_NAME);
   if (statSync(logs, { throwIfNoEntry: false })?.uid !== process.geteuid?.()) {
     logs = stateDir();
     makeDirectory(logs);
   }
   rmSync(lastWordsOf(path), { force: true });
-  await spawnJob({ role: "mount", cluster, path }, join(logs, `${nameOf(path)}.log`));
+  await spawnJob({ role: "mount", cluster, path, ...view }, join(logs, `${nameOf(path)}.log`));
 }

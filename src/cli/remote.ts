@@ -2,9 +2,10 @@
 import { posix } from "node:path";
 import { Fault, isFault } from "../core/errors.ts";
 import type { Cluster } from "../index.ts";
+import { pathOf } from "./operands.ts";
 import { complain, quoted } from "./terminal.ts";
 
-const PREFIX = "catena:";
+export const PREFIX = "catena:";
 
 export interface ClusterFlags {
   readonly cluster?: string;
@@ -17,8 +18,11 @@ export function isRemote(operand: string): boolean {
 /** The prefix is required, so that a local name which the shell expanded never removes a file in the cluster. */
 export function remotePath(operand: string): string {
   if (isRemote(operand)) return operand.slice(PREFIX.length) || "/";
-  const fix = quoted(PREFIX + posix.join("/", operand));
-  throw new Fault("Invalid", `${quoted(operand)} is a local path; write a path in the cluster as ${fix}`);
+  throw new Fault("Invalid", `${quoted(operand)} is a local path; ${remoteHint(operand)}`);
+}
+
+export function remoteHint(operand: string): string {
+  return `write a path in the cluster as ${quoted(PREFIX + posix.join("/", operand))}`;
 }
 
 export async function withCluster(flags: ClusterFlags, action: (cluster: Cluster) => Promise<void>): Promise<void> {
@@ -45,9 +49,9 @@ export function complainOrGiveUp(error: unknown): void {
 export async function forEachPath(
   operands: readonly string[],
   flags: ClusterFlags,
-  action: (cluster: Cluster, path: string) => Promise<void>,
+  action: (cluster: Cluster, path: string | Buffer) => Promise<void>,
 ): Promise<void> {
-  const paths = operands.map(remotePath);
+  const paths = operands.map(remotePath).map(pathOf);
   await withCluster(flags, async (cluster) => {
     for (const path of paths) await action(cluster, path).catch(complainOrGiveUp);
   });

@@ -1,7 +1,7 @@
 /** The cluster and this machine's own files behind one interface, so that a copy is written once. */
 import type { Stats } from "node:fs";
 import * as fs from "node:fs/promises";
-import { FAULTS, Fault, type FaultCode } from "../core/errors.ts";
+import { faultOfErrno } from "../files/path-fault.ts";
 import type { Source } from "./pump.ts";
 import { absent } from "./remote.ts";
 import { explain } from "./terminal.ts";
@@ -38,8 +38,7 @@ async function at<T>(path: Buffer, call: Promise<T>): Promise<T> {
     return await call;
   } catch (error) {
     const { code } = Object.assign(error as NodeJS.ErrnoException, { path: path.toString() });
-    const match = Object.entries(FAULTS).find(([, { errno }]) => errno === code);
-    throw new Fault((match?.[0] as FaultCode | undefined) ?? "Invalid", explain(error));
+    throw faultOfErrno(code, explain(error));
   }
 }
 

@@ -1,9 +1,10 @@
 /** The public library: the file system by path. Like the file client, it runs unchanged in the simulator. */
-import { type ByteString, decodeUtf8, fromByteString, GiB } from "../core/bytes.ts";
+import { asBuffer, type ByteString, decodeUtf8, fromByteString, GiB } from "../core/bytes.ts";
 import { Fault, isFault, must } from "../core/errors.ts";
 import type { ClusterStatus, Space } from "../protocol/manager.ts";
 import { MAX_LIST_LENGTH } from "../protocol/meta.ts";
 import { ROOT_CALLER } from "../protocol/trees.ts";
+import { MAX_XATTR_VALUE_LENGTH, XATTR_MODES, type XattrMode } from "../protocol/xattrs.ts";
 import {
   checkInteger,
   checkMode,
@@ -21,6 +22,8 @@ import { FileHandle } from "./file-handle.ts";
 import { naming } from "./path-fault.ts";
 import { Paths } from "./paths.ts";
 import { Entry, Stats } from "./stats.ts";
+import { type Site, Steward } from "./steward.ts";
+import { checkXattrName } from "./xattr-names.ts";
 
 const FILE_MODE = 0o666;
 const DIRECTORY_MODE = 0o777;
@@ -32,7 +35,7 @@ export interface User extends Owner {
 }
 
 /** A connection to a cluster. Every call on a path fails with a `PathFault`. */
-export class Cluster implements AsyncDisposable {
+export class Cluster extends Steward implements AsyncDisposable {
   readonly #client: FileClient;
   readonly #paths: Paths;
   readonly #user: User;
@@ -41,8 +44,10 @@ export class Cluster implements AsyncDisposable {
 
   /** `disconnect` runs once `close` has closed the client. */
   constructor(client: FileClient, user: User, disconnect: () => void) {
+    const paths = new Paths(client);
+    super(siteOf(client, paths));
     this.#client = client;
-    this.#paths = new Paths(client);
+    this.#paths = paths;
     this.#user = user;
     this.#disconnect = disconnect;
   }
@@ -176,17 +181,15 @@ export class Cluster implements AsyncDisposable {
   readlink(path: Path, encoding: "buffer"): Promise<Buffer>;
   readlink(path: Path, encoding?: "buffer"): Promise<string | Buffer> {
     return naming("read the symlink", [path], async () => {
-      if (encoding !== undefined && encoding !== "buffer")
-        throw invalid("the encoding", '"buffer" or absent', encoding);
-      const target: ByteString = await this.#client.readlink((await this.#paths.inode(pathBytes(path), false)).id);
-      return encoding === "buffer" ? fromByteString(target) : decodeUtf8(target);
+      const decode = decoderOf(encoding);
+      return decode(await this.#client.readlink((await this.#paths.inode(pathBytes(path), false)).id));
     });
   }
 
   truncate(path: Path, length = 0): Promise<void> {
     return naming("truncate", [path], async () => {
       checkInteger("the length", length);
-      await this.#client.truncate((await this.#paths.inode(pathBytes(path), true)).id, length);
+      await this.#client.truncate(await this.#id(path), length);
     });
   }
 
@@ -199,6 +202,39 @@ export class Cluster implements AsyncDisposable {
     return naming("set the times of", [path], () =>
       this.#change(path, { atime: checkTime("atime", atime), mtime: checkTime("mtime", mtime) }),
     );
+  }
+
+  /** A name starts with "user.", "trusted." or "security.". A missing one is `NoAttribute`. */
+  getXattr(path: Path, name: Path): Promise<Buffer> {
+    return naming("read an attribute of", [path], async () => this.#client.getXattr(await this.#id(path), xattr(name)));
+  }
+
+  listXattrs(path: Path): Promise<string[]>;
+  listXattrs(path: Path, encoding: "buffer"): Promise<Buffer[]>;
+  listXattrs(path: Path, encoding?: "buffer"): Promise<(string | Buffer)[]> {
+    return naming("list the attributes of", [path], async () => {
+      const decode = decoderOf(encoding);
+      return (await this.#client.listXattrs(await this.#id(path))).map(decode);
+    });
+  }
+
+  /** The mode "create" refuses to replace, and "replace" to create. */
+  setXattr(path: Path, name: Path, value: string | ArrayBufferView, options: { mode?: XattrMode } = {}): Promise<void> {
+    return naming("set an attribute of", [path], async () => {
+      const { mode = "any" } = checkOptions(options, "mode");
+      if (!XATTR_MODES.includes(mode)) throw invalid("the mode", XATTR_MODES.join(" or "), mode);
+      const bytes = asBuffer(dataBytes(value));
+      if (bytes.length > MAX_XATTR_VALUE_LENGTH) {
+        throw new Fault("TooLarge", `the value is over ${MAX_XATTR_VALUE_LENGTH} bytes long`);
+      }
+      await this.#client.setXattr(await this.#id(path), xattr(name), bytes, mode);
+    });
+  }
+
+  removeXattr(path: Path, name: Path): Promise<void> {
+    return naming("remove an attribute of", [path], async () => {
+      await this.#client.setXattr(await this.#id(path), xattr(name));
+    });
   }
 
   /** In bytes of file data, that is, after replication. */
@@ -232,8 +268,33 @@ export class Cluster implements AsyncDisposable {
   }
 
   async #change(path: Path, changes: AttributeChanges): Promise<void> {
-    await this.#client.setattr((await this.#paths.inode(pathBytes(path), true)).id, changes);
+    await this.#client.setattr(await this.#id(path), changes);
   }
+
+  async #id(path: Path): Promise<number> {
+    return (await this.#paths.inode(pathBytes(path), true)).id;
+  }
+}
+
+/** The library has root's rights. */
+function siteOf(client: FileClient, paths: Paths): Site {
+  return {
+    async run(path, errand, request) {
+      const { id } = await paths.inode(path, true);
+      return errand.perform({ client, inode: id, caller: ROOT_CALLER, maySetQuotas: true, onChanged() {} }, request);
+    },
+    locate: async (path) => ({ top: "/", way: await paths.direct(path) }),
+  };
+}
+
+function xattr(name: Path): ByteString {
+  if (name === "") throw new Fault("OutOfRange", "the attribute's name is empty");
+  return checkXattrName(pathBytes(name, "the attribute's name"));
+}
+
+function decoderOf(encoding: "buffer" | undefined): (bytes: ByteString) => string | Buffer {
+  if (encoding !== undefined && encoding !== "buffer") throw invalid("the encoding", '"buffer" or absent', encoding);
+  return encoding === "buffer" ? fromByteString : decodeUtf8;
 }
 
 function checkEncoding(encoding: BufferEncoding | undefined): void {

@@ -1,5 +1,5 @@
 import { asBuffer } from "../core/bytes.ts";
-import { expectFault, FAULTS, Fault } from "../core/errors.ts";
+import { expectFault, FAULTS, Fault, type FaultCode } from "../core/errors.ts";
 import type { Path } from "./arguments.ts";
 
 const LONGEST_SHOWN = 300;
@@ -16,6 +16,12 @@ export class PathFault extends Fault {
     this.errno = FAULTS[cause.code].errno;
     this.path = paths[0];
   }
+}
+
+/** For a system call that failed with the errno of this name. */
+export function faultOfErrno(name: string | undefined, message: string): Fault {
+  const match = Object.entries(FAULTS).find(([, { errno }]) => errno === name);
+  return new Fault((match?.[0] as FaultCode | undefined) ?? "Invalid", message);
 }
 
 function quote(path: Path): string {

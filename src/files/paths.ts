@@ -1,6 +1,6 @@
 import type { ByteString } from "../core/bytes.ts";
-import { Fault, isFault } from "../core/errors.ts";
-import type { Inode, InodeType, Step } from "../protocol/meta.ts";
+import { Fault, isFault, must } from "../core/errors.ts";
+import { type Inode, type InodeType, ROOT_INODE, type Step } from "../protocol/meta.ts";
 import type { CreateOptions, FileClient, Handle, NewEntry, OpenOptions, Place, Resolved } from "./client.ts";
 
 const DIRECTORIES_KEPT = 1024;
@@ -24,6 +24,25 @@ export class Paths {
 
   async inode(path: ByteString, follow: boolean): Promise<Inode> {
     return found(path, await this.#resolve(path, follow || path.endsWith("/")));
+  }
+
+  /** The same path without symlinks or "..", as far as it leads to a directory. The rest need not exist. */
+  async direct(path: ByteString): Promise<ByteString> {
+    const { inode, via } = await this.#resolve(path, true).catch((error): Partial<Resolved> => {
+      if (isFault(error, "NotFound") || isFault(error, "NotDirectory") || isFault(error, "SymlinkLoop")) return {};
+      throw error;
+    });
+    if (inode?.type !== "directory") {
+      const [directory, name] = split(trimSlashes(path));
+      return `${await this.direct(directory || "/")}/${name}`;
+    }
+    // A directory has one name, and the walk has passed that of each above it.
+    const steps = new Map(via?.map((step) => [step.inode, step]));
+    let direct = "";
+    for (let id = inode.id; id !== ROOT_INODE; id = must(steps.get(id)).parent) {
+      direct = `/${must(steps.get(id)).name}${direct}`;
+    }
+    return direct;
   }
 
   /** An existing name, to remove or move. */

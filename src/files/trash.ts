@@ -2,14 +2,17 @@
 import type { ByteString } from "../core/bytes.ts";
 import { type Clock, sleep } from "../core/clock.ts";
 import { Fault, isFault, isFaultCode, must } from "../core/errors.ts";
-import { lookup } from "../protocol/meta.ts";
+import { maySearch } from "../meta/access.ts";
+import { getattr, lookup, MAX_NAME_LENGTH } from "../protocol/meta.ts";
 import { type Caller, listTrash, MAX_TRASH_BATCH, purge, restore, type TrashItem } from "../protocol/trees.ts";
 import type { Place } from "./client.ts";
 import type { MetaClient } from "./meta-client.ts";
 
 const FILLING_POLL_MS = 100;
+/** For one listing. */
+export const MAX_LISTED = 100_000;
 
-/** `holds` includes all that went with it. */
+/** `holds` counts the name itself, and all that went with it. */
 export type Deleted = Pick<TrashItem, "path" | "inode" | "type" | "holds" | "uid" | "removedAt" | "keptUntil">;
 
 export interface RestoreOptions {
@@ -19,6 +22,8 @@ export interface RestoreOptions {
   readonly inode?: number;
   /** Brings back all that was deleted in the directory since this time, in milliseconds. It may itself still be there. */
   readonly since?: number;
+  /** Hears of each inode that comes back, and of its directory. */
+  readonly onChanged?: (inode: number) => void;
 }
 
 export interface Restored {
@@ -29,6 +34,11 @@ export interface Restored {
   firstRefusal?: { readonly path: ByteString; readonly message: string };
   /** How many other names were deleted in its directories, earlier or by other programs. They stay in the trash. */
   passedOver: number;
+}
+
+interface Tally {
+  readonly counts: Restored;
+  cameBack(parent: number, inode: number): void;
 }
 
 interface Only {
@@ -49,19 +59,30 @@ export class Trash {
 
   /** What was deleted at or below `path`, oldest first. Unless `each`, what went with a directory counts as part of it. */
   async list(path: ByteString, each = false): Promise<Deleted[]> {
+    return (await this.latest(path, each)).items;
+  }
+
+  /** As `list`, which gives only the last `MAX_LISTED`. It also tells how many older ones there are. */
+  async latest(path: ByteString, each: boolean): Promise<{ items: Deleted[]; omitted: number }> {
     const top = namesOf(path).join("/");
     const listed: TrashItem[] = [];
+    let omitted = 0;
+    const trim = (): void => {
+      omitted += listed.sort((a, b) => a.removedAt - b.removedAt).splice(0, listed.length - MAX_LISTED).length;
+    };
     const inside = new Map<number, { bytes: number; inodes: number; directories: number[] }>();
     for await (const item of this.#below(top)) {
       if (each || !item.wentWithParent || item.path === top) listed.push(item);
+      if (listed.length === 2 * MAX_LISTED) trim();
       if (!item.wentWithParent) continue;
       const sum = inside.getOrInsertComputed(item.parent, () => ({ bytes: 0, inodes: 0, directories: [] }));
       sum.bytes += item.holds.bytes;
-      sum.inodes += item.holds.inodes;
+      sum.inodes += namesIn(item);
       if (item.type === "directory") sum.directories.push(item.inode);
     }
-    const withInside = ({ path, inode, type, holds, uid, removedAt, keptUntil }: TrashItem): Deleted => {
-      let { bytes, inodes } = holds;
+    const withInside = (item: TrashItem): Deleted => {
+      const { path, inode, type, uid, removedAt, keptUntil } = item;
+      let [bytes, inodes] = [item.holds.bytes, namesIn(item)];
       const directories = type === "directory" && !each ? [inode] : [];
       for (const directory of directories) {
         const sum = inside.get(directory);
@@ -71,26 +92,48 @@ export class Trash {
       }
       return { path, inode, type, holds: { bytes, inodes }, uid, removedAt, keptUntil };
     };
-    return listed.map(withInside).sort((a, b) => a.removedAt - b.removedAt);
+    trim();
+    return { items: listed.map(withInside), omitted };
   }
 
   /** A directory comes back with all that the same program deleted in it. Missing parents come back empty. */
-  async restore(path: ByteString, { to, inode, since }: RestoreOptions = {}): Promise<Restored> {
-    const names = namesOf(path);
-    const tally: Restored = { count: 0, refused: 0, passedOver: 0 };
+  async restore(path: ByteString, options: RestoreOptions = {}): Promise<Restored> {
+    const counts: Restored = { count: 0, refused: 0, passedOver: 0 };
+    const cameBack = (parent: number, inode: number): void => {
+      counts.count++;
+      options.onChanged?.(parent);
+      options.onChanged?.(inode);
+    };
+    await this.#restore(namesOf(path), options, { counts, cameBack });
+    return counts;
+  }
+
+  async #restore(names: readonly ByteString[], { to, inode, since }: RestoreOptions, tally: Tally): Promise<void> {
+    await this.#checkWay(names);
+    if (to !== undefined) await this.#checkWay(namesOf(to));
     const there = since === undefined || to !== undefined ? undefined : await this.#liveDirectory(names);
-    if (since !== undefined && there !== undefined) {
-      await this.#restoreSince(names.join("/"), since, tally);
-      return tally;
-    }
+    if (since !== undefined && there !== undefined) return this.#restoreSince(names.join("/"), since, tally);
     const item = await this.#find(names, (each) => inode === undefined || each.inode === inode);
-    if (item === undefined) throw new Fault("NotFound", "the trash has nothing of yours from that path");
+    if (item === undefined) {
+      const isThere = (await this.#liveDirectory(names)) !== undefined;
+      const fix = isThere ? '; to bring back what was deleted in that directory, say "since" when' : "";
+      throw new Fault("NotFound", `the trash has nothing of yours from that path${fix}`);
+    }
     const place = to === undefined ? await this.#makeWayTo(names, tally) : await this.#placeOf(namesOf(to));
-    await this.#restoreOne(item, place);
-    tally.count++;
+    await this.#restoreOne(item, place, tally);
     const belongs = (each: TrashItem) => each.sweep === item.sweep || each.removedAt >= (since ?? Infinity);
     if (item.type === "directory") await this.#fill([item.inode], belongs, tally);
-    return tally;
+  }
+
+  /** Or its faults would tell which names there are in a directory that the user may not search. */
+  async #checkWay(names: readonly ByteString[]): Promise<void> {
+    let at: number | undefined = this.#sight.scope;
+    for (const name of names) {
+      if (at === undefined) return;
+      const directory = await this.#meta.call(getattr, { inode: at });
+      if (!maySearch(this.#sight.caller, directory)) throw new Fault("AccessDenied", "permission denied on the way");
+      at = await this.#subdirectory(at, name);
+    }
   }
 
   /** Ends for good what the user owns of all that was deleted at or below `path`. Resolves with how many names. */
@@ -171,15 +214,14 @@ export class Trash {
     return { parent, name };
   }
 
-  async #makeWayTo(names: readonly ByteString[], tally: Restored): Promise<Place> {
+  async #makeWayTo(names: readonly ByteString[], tally: Tally): Promise<Place> {
     let parent = this.#sight.scope;
     for (const [i, name] of names.slice(0, -1).entries()) {
       let next = await this.#subdirectory(parent, name);
       if (next === undefined) {
         const item = await this.#find(names.slice(0, i + 1), ({ type }) => type === "directory");
         if (item === undefined) throw new Fault("NotFound", "its directory is gone; restore it to another path");
-        await this.#restoreOne(item, { parent, name });
-        tally.count++;
+        await this.#restoreOne(item, { parent, name }, tally);
         next = item.inode;
       }
       parent = next;
@@ -187,15 +229,15 @@ export class Trash {
     return { parent, name: must(names.at(-1)) };
   }
 
-  async #restoreOne({ key }: TrashItem, to: Place): Promise<void> {
+  async #restoreOne({ key, inode }: TrashItem, to: Place, tally: Tally): Promise<void> {
     const { refusal } = must((await this.#meta.mutate(restore, { ...this.#sight, items: [{ key, to }] }))[0]);
-    if (refusal === undefined) return;
+    if (refusal === undefined) return tally.cameBack(to.parent, inode);
     const fix = refusal.code === "Exists" ? "; move that away, or restore to another path" : "";
     throw new Fault(isFaultCode(refusal.code) ? refusal.code : "Internal", refusal.message + fix);
   }
 
   /** Starts from the directories that are still there. The rest come back with them, or not at all. */
-  async #restoreSince(top: ByteString, since: number, tally: Restored): Promise<void> {
+  async #restoreSince(top: ByteString, since: number, tally: Tally): Promise<void> {
     const parents = new Set<number>();
     const removed = new Set<number>();
     for await (const { path, parent, inode, type, removedAt } of this.#below(top)) {
@@ -205,18 +247,18 @@ export class Trash {
     await this.#fill([...parents.difference(removed)], ({ removedAt }) => removedAt >= since, tally);
   }
 
-  async #fill(directories: number[], belongs: (item: TrashItem) => boolean, tally: Restored): Promise<void> {
+  async #fill(directories: number[], belongs: (item: TrashItem) => boolean, tally: Tally): Promise<void> {
     for (const parent of directories) {
-      for await (const batch of inBatches(lastOfEachName(this.#items({ parent }), belongs, tally))) {
+      for await (const batch of inBatches(lastOfEachName(this.#items({ parent }), belongs, tally.counts))) {
         const outcomes = await this.#meta.mutate(restore, { ...this.#sight, items: batch.map(({ key }) => ({ key })) });
         for (const [i, { path, inode, type }] of batch.entries()) {
           const { refusal } = must(outcomes[i]);
           if (refusal === undefined) {
-            tally.count++;
+            tally.cameBack(parent, inode);
             if (type === "directory") directories.push(inode);
           } else {
-            tally.refused++;
-            tally.firstRefusal ??= { path, message: refusal.message };
+            tally.counts.refused++;
+            tally.counts.firstRefusal ??= { path, message: refusal.message };
           }
         }
       }
@@ -245,8 +287,16 @@ async function* inBatches(items: AsyncIterable<TrashItem>): AsyncGenerator<Trash
   if (batch.length > 0) yield batch;
 }
 
+/** What a directory holds leaves out the directory itself. */
+function namesIn({ type, holds }: TrashItem): number {
+  return holds.inodes + (type === "directory" ? 1 : 0);
+}
+
 function namesOf(path: ByteString): ByteString[] {
   const names = path.split("/").filter((name) => name !== "" && name !== ".");
   if (names.includes("..")) throw new Fault("Invalid", 'a path in the trash cannot hold ".."');
+  if (names.some((name) => name.length > MAX_NAME_LENGTH)) {
+    throw new Fault("NameTooLong", `a name is limited to ${MAX_NAME_LENGTH} bytes`);
+  }
   return names;
 }

@@ -45,11 +45,11 @@ export function whyNoFuse(): string | undefined {
 }
 
 /** Mounts at `path`, and gives the descriptor on which the kernel then sends its requests. */
-export async function attach(path: string, source: string): Promise<number> {
-  return isRoot() ? attachAsRoot(path, source) : attachAsUser(path, source);
+export async function attach(path: string, source: string, readOnly: boolean): Promise<number> {
+  return (isRoot() ? attachAsRoot : attachAsUser)(path, source, readOnly);
 }
 
-function attachAsRoot(path: string, source: string): number {
+function attachAsRoot(path: string, source: string, readOnly: boolean): number {
   let device: number;
   try {
     device = openSync(DEVICE, "r+");
@@ -58,19 +58,21 @@ function attachAsRoot(path: string, source: string): number {
   }
   const owner = `user_id=0,group_id=${process.getegid?.()}`;
   const options = `fd=${device},rootmode=${constants.S_IFDIR.toString(8)},${owner},default_permissions,allow_other`;
-  const result = libc.mount(source, path, MOUNT_TYPE, libc.MS_NOSUID | libc.MS_NODEV | libc.MS_NOATIME, options);
+  const flags = libc.MS_NOSUID | libc.MS_NODEV | libc.MS_NOATIME | (readOnly ? libc.MS_RDONLY : 0);
+  const result = libc.mount(source, path, MOUNT_TYPE, flags, options);
   if (result === 0) return device;
   libc.close(device);
   const fix = "check that no security policy, such as AppArmor or seccomp, forbids it";
   throw new Fault("NotPermitted", `cannot mount at ${path}: ${libc.describeErrno(result)}; ${fix}`);
 }
 
-async function attachAsUser(path: string, source: string): Promise<number> {
+async function attachAsUser(path: string, source: string, readOnly: boolean): Promise<number> {
   const pair = libc.socketpair();
   if (typeof pair === "number") throw new Fault("Internal", `cannot run ${HELPER}: ${libc.describeErrno(pair)}`);
   const [ours, theirs] = pair;
   const name = source.replace(/[\\,]/g, "\\$&");
   const options = [`fsname=${name}`, `subtype=${SUBTYPE}`, "nosuid", "nodev", "noatime", "default_permissions"];
+  if (readOnly) options.push("ro");
   if (usersMayShare()) options.push("allow_other");
   try {
     const complaint = await runHelper(["-o", options.join(), "--", path], theirs);

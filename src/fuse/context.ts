@@ -23,13 +23,16 @@ export interface Context {
   readonly nodes: Nodes;
   readonly retries: Retries;
   readonly callers: Callers;
+  /** `major:minor`, as the table of mounts has it. */
+  readonly device: string | undefined;
 }
 
 export function makeContext(host: Host, files: FileClient, channel: Channel): Context {
   const attachment = channel instanceof Attachment ? channel : undefined;
   const nodes = new Nodes(channel.root, (idle) => attachment?.prune(idle));
   const body = new Body((directory) => nodes.get(directory)?.generation ?? 0);
-  return { host, files, channel, body, nodes, retries: new Retries(host.clock), callers: new Callers(host.clock) };
+  const [retries, callers] = [new Retries(host.clock), new Callers(host.clock)];
+  return { host, files, channel, body, nodes, retries, callers, device: attachment?.device };
 }
 
 /** A symlink is not among the steps to the file that it leads to, so no open would notice a stale one. */

@@ -13,6 +13,9 @@ export interface MountOptions {
   readonly path: string;
   /** Names the cluster in the list of mounts. */
   readonly source: string;
+  /** The inode of the directory to show, if that is not the cluster's root. */
+  readonly root?: number;
+  readonly readOnly?: boolean;
 }
 
 export interface Mount {
@@ -35,9 +38,9 @@ export async function mountFileSystem(host: SystemHost, files: FileClient, optio
   const obstacle = whyNoFuse();
   if (obstacle !== undefined) throw new Fault("Unsupported", `cannot mount: ${obstacle}`);
   const path = await checkMountPoint(options.path);
-  const descriptor = await attach(path, options.source);
+  const descriptor = await attach(path, options.source, options.readOnly === true);
   const device = mountAt(path)?.device;
-  const channel = new Attachment(host, descriptor, ROOT_INODE, device);
+  const channel = new Attachment(host, descriptor, options.root ?? ROOT_INODE, device);
   raiseReadAhead(device, READ_AHEAD);
   const session = new Session(host, files, channel);
   const ended = channel.ended.then(() => session.openFiles.closeAll());

@@ -6,29 +6,43 @@ import type { XattrMode } from "../protocol/xattrs.ts";
 import { ERRNO } from "../sys/libc.ts";
 import { XATTR } from "./abi.ts";
 import { type Context, noteChanged } from "./context.ts";
+import { Desk } from "./desk.ts";
+import { DESK_PREFIX } from "./desk-protocol.ts";
 import type { Header, Request } from "./request.ts";
 
 const CAPABILITY = "security.capability";
+/** `ls -l` asks each file for this, until it hears that the file system has none. */
+const LABEL = "security.selinux";
 const FOR_ROOT = "trusted.";
 /** How long a write waits to hear whether its file has gained capabilities. */
 const CAPABILITY_MS = 500;
 
 export class Xattrs {
   readonly #context: Context;
+  readonly #desk: Desk;
 
   constructor(context: Context) {
     this.#context = context;
+    this.#desk = new Desk(context);
   }
 
   async serve(request: Request<"getxattr" | "listxattr" | "setxattr" | "removexattr">): Promise<void> {
     if (request.op === "listxattr") return this.#list(request);
     const { header, name } = request;
+    if (request.op !== "removexattr" && name.startsWith(DESK_PREFIX)) return this.#callDesk(request);
     checkXattrName(name);
     if (request.op === "removexattr") return this.#change(header, name);
     if (request.op === "setxattr") return this.#set(request);
-    if (this.#hasNone(header)) this.#context.channel.fail(header, ERRNO.ENODATA);
+    if (this.#hasNone(header)) this.#context.channel.fail(header, name === LABEL ? ERRNO.EOPNOTSUPP : ERRNO.ENODATA);
     else if (name === CAPABILITY) await this.#getCapability(request);
     else await this.#get(request);
+  }
+
+  async #callDesk(request: Request<"getxattr" | "setxattr">): Promise<void> {
+    const value = await this.#desk.serve(request);
+    if (value === undefined) return;
+    if (request.op === "getxattr") replyValue(this.#context, request.header, request.size, value);
+    else this.#context.channel.reply(request.header);
   }
 
   #hasNone({ node: id }: Header): boolean {

@@ -66,6 +66,8 @@ const c = {
   flock: declare("int flock(int fd, int operation)"),
   mount: declare("int mount(str source, str target, str type, unsigned long flags, str data)"),
   umount2: declare("int umount2(str target, int flags)"),
+  getxattr: declare("long getxattr(const void *path, str name, void *into, size_t length)"),
+  setxattr: declare("int setxattr(const void *path, str name, const void *value, size_t length, int flags)"),
   socketpair: declare("int socketpair(int family, int type, int protocol, void *pair)"),
   recvmsg: declare("long recvmsg(int fd, uintptr_t message, int flags)"),
   sendmsg: declare("long sendmsg(int fd, uintptr_t message, int flags)"),
@@ -149,6 +151,19 @@ export function mount(source: string, target: string, type: string, flags: numbe
 
 export function umount2(target: string, flags: number): number {
   return checked(c.umount2(target, flags));
+}
+
+/** Gives the value's length. The path is bytes, as it need not be UTF-8. */
+export function getxattr(path: Uint8Array, name: string, into: Uint8Array): number {
+  return checked(c.getxattr(terminated(path), name, into, into.length));
+}
+
+export function setxattr(path: Uint8Array, name: string, value: Uint8Array): number {
+  return checked(c.setxattr(terminated(path), name, value, value.length, 0));
+}
+
+function terminated(path: Uint8Array): Buffer {
+  return Buffer.concat([path, Buffer.of(0)]);
 }
 
 /** Two connected Unix stream sockets, blocking and close-on-exec. */

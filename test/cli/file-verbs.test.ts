@@ -128,6 +128,8 @@ test("a terminal gets progress, and names that cannot drive it", async (t) => {
 
 test("every verb's help has examples", async () => {
   const verbs = [...(await box.catena("--help")).matchAll(/^ {2}(?!help|catena)([a-z]+) /gm)].map((match) => match[1]);
-  expect(verbs).toEqual("up down mount umount status chain ls cp cat rm mv mkdir stat".split(" "));
+  expect(verbs).toEqual(
+    "up down rebuild mount umount status chain ls cp cat rm mv mkdir stat du layout quota trash".split(" "),
+  );
   for (const verb of verbs) expect(await box.catena(verb, "--help")).toContain(`Examples:\n  catena ${verb}`);
 });

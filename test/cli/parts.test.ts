@@ -7,7 +7,7 @@ import { withRole } from "../../src/cli/plan.ts";
 import { choosePorts } from "../../src/cli/ports.ts";
 import { makePlan } from "../../src/cli/shape.ts";
 import { quoted } from "../../src/cli/terminal.ts";
-import { addDisk, MIN_DISK_SIZE } from "../../src/cli/values.ts";
+import { addDisk, byteLimit, formatDuration, inodeLimit, MIN_DISK_SIZE, parseDuration } from "../../src/cli/values.ts";
 import { sandbox } from "../e2e/harness.ts";
 
 const GiB = 2 ** 30;
@@ -65,4 +65,21 @@ test("a log stays bounded and keeps its latest lines", () => {
 test("a quoted path survives the shell", async () => {
   const path = "/it's $HOME/`a b`";
   expect(await sandbox().sh(`printf %s ${quoted(path)}`)).toBe(path);
+});
+
+test("times and limits are read as people write them", () => {
+  const times = ["0", "90s", "1.5h", "1d12h", "2 weeks", "7", "", "1M", "-1h", "h"];
+  expect(
+    times
+      .map(parseDuration)
+      .map((ms) => (ms === undefined ? "?" : formatDuration(ms)))
+      .join(" "),
+  ).toBe("0 90s 90m 36h 14d ? ? ? ? ?");
+  expect([byteLimit("10G"), byteLimit("none"), inodeLimit("1.5M"), inodeLimit("0")]).toEqual([
+    10 * GiB,
+    "none",
+    1.5e6,
+    0,
+  ]);
+  for (const text of ["1.5", "10GB", "-1", ""]) expect(() => inodeLimit(text)).toThrow(InvalidArgumentError);
 });

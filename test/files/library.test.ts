@@ -125,3 +125,49 @@ scenario("bad arguments are refused by name, and change nothing", async (cluster
   expect(await cluster.readFile("/f", "utf8")).toBe("kept");
   expect(await list(cluster, "/")).toHaveLength(2);
 });
+
+scenario("xattrs are set, read and removed, under the names that a mount allows", async (cluster) => {
+  await cluster.writeFile("/f", "");
+  await cluster.setXattr("/f", "user.é", new Uint16Array([1]), { mode: "create" });
+  expect([await cluster.listXattrs("/f"), await cluster.getXattr("/f", "user.é")]).toEqual([
+    ["user.é"],
+    Buffer.of(1, 0),
+  ]);
+  await expect(cluster.setXattr("/f", "user.é", "", { mode: "create" })).rejects.toMatchObject({ errno: "EEXIST" });
+  await expect(cluster.setXattr("/f", "plain", "")).rejects.toMatchObject({ errno: "EOPNOTSUPP" });
+  await expect(cluster.setXattr("/f", "user.a", Buffer.alloc(65537))).rejects.toMatchObject({ errno: "E2BIG" });
+  await cluster.removeXattr("/f", "user.é");
+  await expect(cluster.getXattr("/f", "user.é")).rejects.toMatchObject({ errno: "ENODATA" });
+});
+
+scenario("a directory's settings change one at a time, and bad ones are refused", async (cluster) => {
+  await cluster.mkdir("/d");
+  await cluster.setLayout("/d", { stripe: 2 });
+  await cluster.setQuota("/d", { bytes: 100, inodes: 5 });
+  await cluster.setQuota("/d", { inodes: null });
+  await cluster.writeFile("/d/f", "data");
+  expect(await cluster.layout("/d/f")).toEqual({ ...(await cluster.layout("/")), stripe: 2 });
+  expect(await cluster.usage("/")).toEqual({ bytes: 4, inodes: 2 });
+  expect(await cluster.quotas("/d/f")).toMatchObject([{ limit: { bytes: 100, inodes: null }, used: { bytes: 4 } }]);
+  const mistakes = [
+    () => cluster.setLayout("/d", { stripe: 2 ** 32 }),
+    () => cluster.setQuota("/d", { bytes: "10G" }),
+    () => cluster.setQuota("/d", 10),
+    () => cluster.setTrashTime("/d", -1),
+    () => cluster.restore("/d/f", { since: "today" }),
+  ];
+  for (const mistake of mistakes) await expect(mistake()).rejects.toMatchObject({ code: "Invalid" });
+});
+
+scenario("the trash is reached through symlinks and dots", async (cluster) => {
+  await cluster.setTrashTime("/", 60_000);
+  await cluster.mkdir("/a/b/c", { recursive: true });
+  await cluster.symlink("a/b", "/link");
+  await cluster.writeFile("/a/b/c/f", "data");
+  await cluster.rm("/a/b/c", { recursive: true });
+  expect((await cluster.listTrash("link/../b")).entries).toMatchObject([{ path: "/a/b/c", bytes: 4 }]);
+  await cluster.restore("/link/c", { to: "/link/../back" });
+  expect(await cluster.readFile("/a/back/f", "utf8")).toBe("data");
+  await cluster.rm("/a/back/f");
+  expect([await cluster.emptyTrash("/a"), await cluster.listTrash()]).toEqual([1, { entries: [], omitted: 0 }]);
+});

@@ -1,4 +1,5 @@
 import { Fault, must } from "../../core/errors.ts";
+import { pathOf } from "../operands.ts";
 import {
   absent,
   type ClusterFlags,
@@ -19,9 +20,9 @@ export function run(operands: string[], flags: ClusterFlags): Promise<void> {
   }
   const { sources, destination } = splitOperands(operands.map(remotePath));
   return withCluster(flags, async (cluster) => {
-    const found = await cluster.stat(destination).catch(absent);
+    const found = await cluster.stat(pathOf(destination)).catch(absent);
     for (const [i, to] of destinationsOf(sources, destination, found?.type === "directory").entries()) {
-      await cluster.rename(must(sources[i]), to).catch(complainOrGiveUp);
+      await cluster.rename(pathOf(must(sources[i])), pathOf(to)).catch(complainOrGiveUp);
     }
   });
 }

@@ -1,6 +1,13 @@
-import { type ClusterFlags, forEachPath } from "../remote.ts";
+import type { ClusterFlags } from "../remote.ts";
+import { forEachTarget } from "../targets.ts";
 
-export function run(operands: string[], flags: ClusterFlags & { recursive?: boolean; force?: boolean }): Promise<void> {
-  const { recursive, force } = flags;
-  return forEachPath(operands, flags, (cluster, path) => cluster.rm(path, { recursive, force }));
+interface Flags extends ClusterFlags {
+  readonly recursive?: boolean;
+  readonly R?: boolean;
+  readonly force?: boolean;
+}
+
+export function run(operands: string[], flags: Flags): Promise<void> {
+  const options = { recursive: flags.recursive ?? flags.R, force: flags.force };
+  return forEachTarget(operands, flags, ({ files, path }) => files.rm(path, options));
 }

@@ -7,7 +7,7 @@ export function run(operands: string[], flags: ClusterFlags & { json?: boolean }
   return forEachPath(operands, flags, async (cluster, path) => {
     const stats = await cluster.lstat(path);
     const target = stats.isSymbolicLink() ? await cluster.readlink(path) : undefined;
-    if (flags.json) return emit(`${JSON.stringify({ path, ...stats, target })}\n`);
+    if (flags.json) return emit(`${JSON.stringify({ path: String(path), ...stats, target })}\n`);
 
     const { layout } = stats;
     const facts = {
