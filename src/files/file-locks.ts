@@ -39,6 +39,10 @@ export class FileLocks {
     return this.#locks.some((lock) => sameOwner(lock, owner));
   }
 
+  blocks(wanted: Lock): boolean {
+    return this.#locks.some((lock) => clash(lock, wanted, true));
+  }
+
   /** Resolves once the changes asked for so far are made. */
   settled(): Promise<void> {
     return this.#turns.passed();
@@ -49,7 +53,7 @@ export class FileLocks {
     return this.#inTurn(async () => {
       if (this.#loss) throw this.#loss;
       try {
-        if (this.#locks.some((lock) => clash(lock, wanted, true))) throw new Fault("WouldBlock", "it is locked");
+        if (this.blocks(wanted)) throw new Fault("WouldBlock", "it is locked");
         if (!wanted.exclusive && this.#within(wanted).some(({ exclusive }) => exclusive)) await this.#file.flush(true);
         const waits = this.#waits.filter((lock) => lock !== wanted);
         const inode = await this.#publish(withLock(this.#locks, wanted), waits);

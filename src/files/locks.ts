@@ -1,5 +1,6 @@
 /** `flock` and `fcntl` locks, for all of a client's files. One that was never locked has no state here. */
 import { expectFault, Fault, isFault } from "../core/errors.ts";
+import { Backoff } from "../core/retry.ts";
 import { LAST_BYTE, type Lock, testLock, watchLock } from "../protocol/locks.ts";
 import type { Inode } from "../protocol/meta.ts";
 import type { FileContext } from "./context.ts";
@@ -7,6 +8,9 @@ import { FileLocks } from "./file-locks.ts";
 import { isFile } from "./file-state.ts";
 import type { ContentStamp, Handle } from "./handle.ts";
 import type { OpenFiles } from "./open-files.ts";
+
+/** A mount hears of a last close only after it has returned. So a try gives a lock elsewhere this long to go. */
+const GRACE_MS = 100;
 
 const whole = (lock: Lock): Lock => ({ ...lock, start: 0n, end: LAST_BYTE });
 
@@ -38,8 +42,8 @@ export class Locks {
     const inode = await this.#of(handle.id)
       .take(handle, lock)
       .catch((error) => {
-        if (patience === undefined || !isFault(error, "WouldBlock")) throw error;
-        return this.#wait(handle, lock, patience);
+        if (!isFault(error, "WouldBlock")) throw error;
+        return patience ? this.#wait(handle, lock, patience) : this.#tryAgain(handle, lock, error);
       });
     const file = this.#files.get(handle.id);
     if (file === undefined || inode === undefined || !isFile(inode)) return undefined;
@@ -67,6 +71,18 @@ export class Locks {
   /** For a new write handle, which no fence would stop from writing under a lock that has expired. */
   verify(inode: number): Promise<void> | undefined {
     return this.#locked.get(inode)?.verify();
+  }
+
+  /** Not for a part of a file: databases try those all the time, and unlock them explicitly. */
+  async #tryAgain(handle: Handle, lock: Lock, refusal: Fault): Promise<Inode | undefined> {
+    if (lock.end !== LAST_BYTE || this.#locked.get(handle.id)?.blocks(lock)) throw refusal;
+    const { clock } = this.#context.link.host;
+    const backoff = new Backoff(clock);
+    for (const until = clock.now() + GRACE_MS; clock.now() < until;) {
+      await backoff.pause();
+      if ((await this.test(handle, lock)) === undefined) return this.#of(handle.id).take(handle, lock);
+    }
+    throw refusal;
   }
 
   async #wait(handle: Handle, lock: Lock, patience: AbortSignal): Promise<Inode | undefined> {

@@ -141,6 +141,14 @@ describe("locks", () => {
     expect(rig.world.now - began).toBeLessThan(3000);
   });
 
+  scenario("a try succeeds although the holder's close is still on its way", async (rig) => {
+    const [holder, other] = await share(rig, 2);
+    await holder.locks.take(holder.handle, lock({ family: "flock" }));
+    rig.world.after(30, () => void holder.handle.close());
+    await other.locks.take(other.handle, lock({ family: "flock" }));
+    expect(await holder.locks.test(holder.handle, lock({ family: "flock" }))).toMatchObject({ exclusive: true });
+  });
+
   scenario("two that upgrade an flock do not wait for each other", async (rig) => {
     const members = await share(rig, 2);
     for (const { locks, handle } of members) await locks.take(handle, lock({ family: "flock", exclusive: false }));
