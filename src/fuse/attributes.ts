@@ -1,6 +1,6 @@
 /** Operations on attributes. The kernel has checked the caller's permission. */
 import { constants } from "node:fs";
-import { Fault } from "../core/errors.ts";
+import { Fault, isFault } from "../core/errors.ts";
 import { type Inode, type Time, timeFromMs } from "../protocol/meta.ts";
 import { CACHE_MS, type Context } from "./context.ts";
 import type { Header, Request } from "./request.ts";
@@ -8,6 +8,7 @@ import type { Header, Request } from "./request.ts";
 export { statfs } from "./space.ts";
 
 export const PERMISSION_BITS = 0o7777;
+export const CAPABILITY = "security.capability";
 const SETUID = 0o4000;
 const SETGID = 0o2000;
 
@@ -18,13 +19,26 @@ export function modeWithoutPrivileges(mode: number): number | undefined {
 }
 
 /** The kernel leaves this to us, and in return asks nothing before a write. */
-export function dropPrivileges({ files, channel, nodes }: Context, id: number): Promise<void> | undefined {
+export function dropPrivileges(context: Context, id: number): Promise<void> | undefined {
+  const { files, channel, nodes } = context;
   const node = nodes.get(id);
   const mode = node && modeWithoutPrivileges(node.mode);
-  if (node === undefined || mode === undefined) return undefined;
-  return files.setattr(id, { mode }).then(() => {
+  if (node === undefined || mode === undefined) return dropCapability(context, id);
+  return files.setattr(id, { mode }).then(async () => {
     node.mode = mode;
-    return channel.expireAttributes(id);
+    await Promise.all([channel.expireAttributes(id), dropCapability(context, id)]);
+  });
+}
+
+/** The kernel does this itself, except before a write on a handle that bypasses its pages. */
+export function dropCapability({ files, nodes }: Context, id: number): Promise<void> | undefined {
+  const node = nodes.get(id);
+  if (node === undefined || !node.mayHaveCapability) return undefined;
+  const dropped = files.setXattr(id, CAPABILITY).catch((error) => {
+    if (!isFault(error, "NoAttribute")) throw error;
+  });
+  return dropped.then(() => {
+    node.mayHaveCapability = false;
   });
 }
 

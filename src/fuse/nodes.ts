@@ -32,8 +32,9 @@ export class Node {
   toldUntil = 0;
   /** Never unset, since a reply from before the first one was set may be told after. */
   hadXattrs = false;
-  /** Whether it had "security.capability" when that was last asked. */
-  hadCapability: boolean | undefined;
+  /** False if "security.capability" was absent when last asked for, and the xattrs have kept their size since. */
+  mayHaveCapability = false;
+  #xattrBytes = 0;
   /** Rises when the kernel marks a directory dead, so that it takes one that is restored for a new inode. */
   generation = 0;
   /** Attributes that a change made here returned. They answer the GETATTR with which the kernel follows it. */
@@ -51,6 +52,8 @@ export class Node {
     this.mode = inode.mode;
     this.length = inode.length;
     this.hadXattrs ||= inode.xattrBytes > 0;
+    this.mayHaveCapability ||= inode.xattrBytes > 0 && inode.xattrBytes !== this.#xattrBytes;
+    this.#xattrBytes = inode.xattrBytes;
     if (this.recent?.inode !== inode) this.recent = undefined;
   }
 

@@ -1,16 +1,16 @@
-/** Extended attributes. The kernel has checked the caller's permission, and itself drops a file's capabilities. */
+/** Extended attributes. The kernel has checked the caller's permission. */
 import { fromByteString, NO_BYTES } from "../core/bytes.ts";
 import { isFault } from "../core/errors.ts";
 import { checkXattrName } from "../files/xattr-names.ts";
 import type { XattrMode } from "../protocol/xattrs.ts";
 import { ERRNO } from "../sys/libc.ts";
 import { XATTR } from "./abi.ts";
+import { CAPABILITY } from "./attributes.ts";
 import { type Context, noteChanged } from "./context.ts";
 import { Desk } from "./desk.ts";
 import { DESK_PREFIX } from "./desk-protocol.ts";
 import type { Header, Request } from "./request.ts";
 
-const CAPABILITY = "security.capability";
 /** `ls -l` asks each file for this, until it hears that the file system has none. */
 const LABEL = "security.selinux";
 const FOR_ROOT = "trusted.";
@@ -60,13 +60,13 @@ export class Xattrs {
     const node = nodes.get(request.header.node);
     if (node === undefined) return this.#get(request);
     const timer = host.clock.after(CAPABILITY_MS, () => {
-      if (!(node.hadCapability ?? node.hadXattrs)) channel.fail(request.header, ERRNO.ENODATA);
+      if (!node.mayHaveCapability) channel.fail(request.header, ERRNO.ENODATA);
     });
     try {
       await this.#get(request);
-      node.hadCapability = true;
+      node.mayHaveCapability = true;
     } catch (error) {
-      if (isFault(error, "NoAttribute")) node.hadCapability = false;
+      if (isFault(error, "NoAttribute")) node.mayHaveCapability = false;
       throw error;
     } finally {
       timer.cancel();
@@ -96,7 +96,7 @@ export class Xattrs {
     const node = nodes.get(header.node);
     if (node !== undefined && value !== undefined) {
       node.hadXattrs = true;
-      if (name === CAPABILITY) node.hadCapability = true;
+      if (name === CAPABILITY) node.mayHaveCapability = true;
     }
     noteChanged(this.#context, await files.setXattr(header.node, name, value, mode));
     channel.reply(header);

@@ -1,6 +1,6 @@
 import * as fc from "fast-check";
 import { expect, test } from "vitest";
-import { Nodes } from "../../src/fuse/nodes.ts";
+import { NODES_KEPT, Nodes } from "../../src/fuse/nodes.ts";
 
 const inode = (id) => ({ id, mode: 0o644, length: 0, ctime: { seconds: 0, nanos: 0 } });
 const names = (steps) => steps?.map(({ parent, name, inode }) => `${parent}/${name}=${inode}`).sort();
@@ -54,4 +54,14 @@ test("names and links agree after any history, and forgetting every lookup leave
     }),
     { seed: 1, numRuns: 500 },
   );
+});
+
+test("the kernel is asked to drop all but the latest nodes, bar those that may have pages", () => {
+  const nodes = new Nodes(1, (ids) => {
+    for (const id of ids) nodes.forget(id, 1);
+  });
+  Object.assign(nodes.found(1, "read", inode(2), 0), { pages: 7, length: 100 });
+  for (let id = 3; id < 3 * NODES_KEPT; id++) nodes.found(1, String(id), inode(id), 0);
+  expect(nodes.size).toBeLessThan(1.05 * NODES_KEPT);
+  expect([2, 3, 3 * NODES_KEPT - 1].map((id) => nodes.get(id) !== undefined)).toEqual([true, false, true]);
 });

@@ -45,16 +45,17 @@ test("trusted names are root's, and a write, truncate or chown drops capabilitie
   const script = `
     os.chdir(A); capability = bytes.fromhex("01000002 00200000" + "00" * 12)
     direct = lambda name: os.write(os.open(name, os.O_WRONLY | os.O_DIRECT), mmap.mmap(-1, 4096))
-    changes = [lambda name: put(name, b"x", "ab"), lambda name: put(name, b""), direct]
+    changes = [lambda name: put(name, b"x", "r+b"), lambda name: put(name, b""), direct]
     changes += [lambda name: os.truncate(name, 1), lambda name: os.chown(name, 5, 5)]
     for i, change in enumerate(changes):
         put(str(i), b"data"); os.setxattr(str(i), "security.capability", capability)
         same(os.getxattr(f"{B}/{i}", "security.capability"), capability)
         change(f"{B if i % 2 else A}/{i}"); same((i, os.listxattr(str(i))), (i, []))
-    put("f", b"")
+    put("log", b""); os.chmod("log", 0o666); os.setxattr("log", "security.capability", capability); put("f", b"")
     for name in ["trusted.a", "security.a", "user.a"]: os.setxattr("f", name, b"1")
     same(len(os.listxattr("f")), 3)
     os.setuid(1234)
+    put("log", b"x", "ab"); same(os.listxattr("log"), [])
     same(sorted(os.listxattr("f")), ["security.a", "user.a"])
     fails(errno.ENODATA, os.getxattr, "f", "trusted.a"); fails(errno.EACCES, os.setxattr, "f", "user.a", b"2")
     fails(errno.EPERM, os.setxattr, "f", "security.a", b"2")`;
