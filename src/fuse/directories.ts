@@ -8,8 +8,6 @@ import { stalePath, stepsHold, stepsToCheck } from "./lookup.ts";
 import { direntLength, MAX_BODY_LENGTH } from "./reply.ts";
 import type { Request } from "./request.ts";
 
-const SHORTEST_DIRENT = direntLength("a");
-
 export class Directories {
   readonly #context: Context;
   readonly #open = new Map<number, Listing>();
@@ -33,9 +31,9 @@ export class Directories {
     if (listing === undefined) throw new Fault("BadHandle", "the directory is not open");
     const room = Math.min(size, MAX_BODY_LENGTH);
     const prefix = plus ? ENTRY_OUT.SIZE : 0;
-    const mostThatFit = Math.floor(room / (prefix + SHORTEST_DIRENT));
+    const likelyToFit = Math.max(1, Math.floor(room / (prefix + direntLength(listing.lastName || "a"))));
     // Attributes that do not fit in this reply go to waste. Names wait for the next.
-    const limit = plus ? Math.min(mostThatFit, MAX_LIST_LENGTH) : MAX_LIST_LENGTH;
+    const limit = plus ? Math.min(likelyToFit, MAX_LIST_LENGTH) : MAX_LIST_LENGTH;
     const entries = await listing
       .read(offset, (after) => files.readdir(header.node, after, limit, plus))
       .catch(emptyIfRemoved);

@@ -39,6 +39,11 @@ export class Listing {
     this.#root = root;
   }
 
+  /** The last name fetched, which is the best guess at the length of those to come. */
+  get lastName(): ByteString {
+    return must(this.#ends.at(-1));
+  }
+
   /**
    * Gives entries from `offset` on, and none only at the end. Only those fetched by this very call carry attributes,
    * because the kernel would take older ones for news.
@@ -59,10 +64,10 @@ export class Listing {
   }
 
   async #extend(fetch: FetchPage): Promise<readonly Listed[]> {
-    const [after, headLength] = [must(this.#ends.at(-1)), this.#head.length];
+    const [after, headLength] = [this.lastName, this.#head.length];
     const { directory, entries, more } = await fetch(after);
     // This call was interrupted, and a later one has moved on.
-    if (after !== this.#ends.at(-1) || headLength !== this.#head.length) return [];
+    if (after !== this.lastName || headLength !== this.#head.length) return [];
     if (headLength < HEAD_NAMES) {
       const parent = directory.id === this.#root ? directory.id : must(directory.directory).parent;
       const names = headLength === 0 ? [dot(".", directory.id), dot("..", parent), ...entries] : entries;
