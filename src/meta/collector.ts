@@ -26,6 +26,14 @@ interface Job {
   readonly chains: readonly number[];
 }
 
+interface Pass {
+  readonly files: number;
+  /** What they spanned, in whole chunks: no less than was freed. */
+  readonly bytes: number;
+  /** Of a chain on which some files had to stay queued. */
+  readonly fault: Fault | undefined;
+}
+
 export class Collector {
   readonly #store: Store;
   readonly #chains: Chains;
@@ -39,19 +47,24 @@ export class Collector {
     this.#fenceLingerMs = fenceLingerMs;
   }
 
-  /** Resolves with the number of files. */
-  collectDeleted(): Promise<number> {
+  async collectDeleted(): Promise<Pass> {
+    return whole(await this.collectReachable());
+  }
+
+  /** As `collectDeleted`, but a chain that fails is no error. */
+  collectReachable(): Promise<Pass> {
     return this.#drain(DELETED, prefixEnd(DELETED));
   }
 
-  collectBuried(): Promise<number> {
+  async collectBuried(): Promise<Pass> {
     const due = Math.max(0, Math.floor(this.#store.host.clock.wall() - this.#fenceLingerMs));
-    return this.#drain(BURIED, garbageKey(BURIED, due, 0));
+    return whole(await this.#drain(BURIED, garbageKey(BURIED, due, 0)));
   }
 
   /** One pass. Files on a chain that fails stay queued, and the pass spends no more time on that chain. */
-  async #drain(queue: GarbageQueue, end: ByteString): Promise<number> {
+  async #drain(queue: GarbageQueue, end: ByteString): Promise<Pass> {
     let files = 0;
+    let bytes = 0;
     const failed = new Map<number, Fault>();
     for await (const page of this.#store.pages(queue, end, FILES_PER_BATCH)) {
       const jobs = page.map((pair) => this.#job(pair));
@@ -65,9 +78,9 @@ export class Collector {
       const done = jobs.filter((job) => !job.chains.some((chain) => failed.has(chain)));
       await this.#dequeue(queue, done);
       files += done.length;
+      for (const { garbage } of done) bytes += garbage.chunks * garbage.layout.chunkSize;
     }
-    for (const fault of failed.values()) throw fault;
-    return files;
+    return { files, bytes, fault: failed.values().next().value };
   }
 
   #job({ key, value }: Pair): Job {
@@ -100,6 +113,11 @@ export class Collector {
     });
     metrics.count(queue === DELETED ? "meta_files_collected" : "meta_fences_collected", jobs.length);
   }
+}
+
+function whole(pass: Pass): Pass {
+  if (pass.fault !== undefined) throw pass.fault;
+  return pass;
 }
 
 /** One file's work on one chain, and how many chunks that is expected to remove. */

@@ -5,7 +5,7 @@ import type { Inode } from "../protocol/meta.ts";
 import type { QuotaUsage, Usage } from "../protocol/trees.ts";
 import { type Namespace, quoted } from "./namespace.ts";
 import { type InodeRecord, RECENT, TOTAL } from "./records.ts";
-import { BOTH_MEASURES, readSum } from "./tally.ts";
+import { readSum } from "./tally.ts";
 
 /** Nothing is set aside for a writer, so each is allowed only a part of what is left, and then has to ask again. */
 const SHARES_OF_ROOM = 8;
@@ -20,7 +20,7 @@ export async function quotasOf(space: Namespace, directory: number): Promise<Quo
 export async function checkQuota(space: Namespace, directory: Inode, change: Usage): Promise<void> {
   if (change.bytes <= 0 && change.inodes <= 0) return;
   const { limit, used } = await quotaUsage(space, directory);
-  for (const measure of BOTH_MEASURES) {
+  for (const measure of ["bytes", "inodes"] as const) {
     const most = limit[measure];
     if (most === undefined || change[measure] <= 0 || used[measure] + change[measure] <= most) continue;
     const name = must(await space.find(directory.id)).home.name || "/";

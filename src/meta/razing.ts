@@ -5,7 +5,7 @@
 import { type ByteString, keyAfter, prefixEnd } from "../core/bytes.ts";
 import { Fault, must } from "../core/errors.ts";
 import { decode } from "../core/layout.ts";
-import { type Changed, type Inode, MAX_NAME_LENGTH, type RequestOf } from "../protocol/meta.ts";
+import { type Changed, type Inode, MAX_NAME_LENGTH, MAX_PATH_LENGTH, type RequestOf } from "../protocol/meta.ts";
 import type * as Trees from "../protocol/trees.ts";
 import type { Caller } from "../protocol/trees.ts";
 import { isRoot, mayList, mayRemove } from "./access.ts";
@@ -46,7 +46,7 @@ async function checkFirstEntries(space: Namespace, top: Inode, name: ByteString,
     for (const { key, value } of await space.kv.snapshot.range(prefix, prefixEnd(prefix), left)) {
       const { inode } = await space.peek(decode(EntryRecord, value).id);
       const entryPath = `${path}/${key.slice(prefix.length)}`;
-      if (!mayEmpty(caller, directory, inode)) throw denied(entryPath);
+      if (!mayEmpty(caller, directory, inode)) throw denied(mayList(caller, directory) ? entryPath : path);
       if (inode.type === "directory") directories.push({ directory: inode, path: entryPath });
       if (--left === 0) return;
     }
@@ -116,5 +116,7 @@ function mayEmpty(caller: Caller, directory: Inode, entry: Inode): boolean {
 }
 
 function denied(path: ByteString): Fault {
-  return new Fault("AccessDenied", `this user may not remove ${quoted(path)}; nothing was removed`);
+  // The refusal is stored, and a tree can be deeper than any path.
+  const shown = path.length > MAX_PATH_LENGTH ? `...${path.slice(-MAX_PATH_LENGTH)}` : path;
+  return new Fault("AccessDenied", `this user may not remove ${quoted(shown)}; nothing was removed`);
 }

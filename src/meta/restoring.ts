@@ -1,4 +1,7 @@
-/** What users do with the trash. An item is in sight of its owner, its directory's owner, whoever deleted it, and root. */
+/**
+ * What users do with the trash. An item is in sight of its owner, its directory's owner, whoever deleted it, and root,
+ * if they can pass the directories that lead to it.
+ */
 import { type ByteString, keyAfter, prefixEnd } from "../core/bytes.ts";
 import { expectFault, Fault, isRetryable, must } from "../core/errors.ts";
 import { decode } from "../core/layout.ts";
@@ -8,7 +11,7 @@ import { type Caller, MAX_TRASH_BATCH, type TrashItem } from "../protocol/trees.
 import { mayAddTo, maySearch, owns } from "./access.ts";
 import { checkCaller, checkCount, checkName } from "./checks.ts";
 import { checkOtherName } from "./names.ts";
-import { exists, type Namespace, type Place } from "./namespace.ts";
+import type { Namespace, Place } from "./namespace.ts";
 import { type InodeRecord, PENDING, RAZINGS, TOTAL, TRASH, TrashRecord, trashPrefix } from "./records.ts";
 import { readSum } from "./tally.ts";
 import { expire, keyOfItem, reinstate } from "./trash.ts";
@@ -105,7 +108,8 @@ async function checkRestore(space: Namespace, sight: Sight, { item, record }: Se
   if (place.parent !== item.parent && !owns(caller, record.inode) && caller.uid !== item.remover) {
     throw new Fault("NotPermitted", "another user's file can only go back where it was");
   }
-  if ((await space.entry(place)) !== undefined) throw exists(place.name);
+  // Without the name, or a batch of refusals could outgrow its stored result.
+  if ((await space.entry(place)) !== undefined) throw new Fault("Exists", "the name already exists");
   if (record.inode.nlink > 0) await checkOtherName(space, record, parent.id);
 }
 
@@ -116,7 +120,8 @@ async function seeByKey(space: Namespace, sight: Sight, key: ByteString): Promis
 
 async function see(space: Namespace, { scope, caller }: Sight, item: TrashRecord): Promise<Seen | undefined> {
   const lineage = await lineageWithin(space, item.parent, scope);
-  if (lineage === undefined) return undefined;
+  // An owner could give itself the right to search.
+  if (!lineage?.every(({ inode }) => owns(caller, inode) || maySearch(caller, inode))) return undefined;
   const record = must(await space.find(item.inode));
   const inSight = caller.uid === item.remover || owns(caller, record.inode) || owns(caller, must(lineage[0]).inode);
   return inSight ? { item, record, lineage } : undefined;

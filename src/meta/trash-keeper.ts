@@ -29,15 +29,17 @@ export class TrashKeeper {
     await this.#expire(dueKey(Math.floor(this.#store.host.clock.wall()) + 1, ""), Number.POSITIVE_INFINITY);
     if ((await this.#store.run((space) => space.kv.range(DUE, prefixEnd(DUE), 1))).length === 0) return;
     if ((await this.#shortfall()) <= 0) return;
-    // What was deleted for good goes first, and may be enough.
-    if ((await this.#collector.collectDeleted()) === 0) await this.#giveWay(await this.#shortfall());
+    // What was deleted for good goes first, and may be enough. The figures for space may not show it yet.
+    // A dead chain ends the round: it could keep the space, whatever the trash gave up.
+    const { bytes } = await this.#collector.collectDeleted();
+    await this.#giveWay((await this.#shortfall()) - bytes);
   }
 
   /** Resolves with whether any chunks were removed. */
   makeRoom(): Promise<boolean> {
     this.#makingRoom ??= this.#collector
-      .collectDeleted()
-      .then((files) => files > 0 || this.#giveWay(ROOM_BYTES))
+      .collectReachable()
+      .then(({ files }) => files > 0 || this.#giveWay(ROOM_BYTES))
       .finally(() => {
         this.#makingRoom = undefined;
       });
@@ -55,7 +57,7 @@ export class TrashKeeper {
     const { log, metrics } = this.#store.host;
     metrics.count("meta_trash_gave_way");
     log.warn({ bytes: freed }, "space is short, so some of the trash was emptied early");
-    await this.#collector.collectDeleted();
+    await this.#collector.collectReachable();
     return true;
   }
 

@@ -11,9 +11,9 @@ import { readCounter } from "../kv/kv.ts";
 import type { Usage } from "../protocol/trees.ts";
 import type { Namespace } from "./namespace.ts";
 import { checkQuota } from "./quotas.ts";
-import { type InodeRecord, leadingNumber, MEASURES, PENDING, RECENT, TOTAL, usageKey } from "./records.ts";
+import { type InodeRecord, leadingNumber, PENDING, RECENT, TOTAL } from "./records.ts";
 import type { Store } from "./store.ts";
-import { addUsage, BOTH_MEASURES, readUsage, Tally } from "./tally.ts";
+import { addUsage, amountOf, NO_AMOUNT, PARTS, partKey, readUsage, Tally, usageOf } from "./tally.ts";
 
 const COUNTERS_PER_TRANSACTION = 512;
 
@@ -33,10 +33,10 @@ export async function bookUsage(space: Namespace): Promise<void> {
       const pending = await readUsage(space.kv.snapshot, PENDING, id);
       carried.add(from, pending, -1).add(to, pending);
     }
-    if (before !== undefined) changes.add(from, weightOf(before), -1);
-    if (after !== undefined) changes.add(to, weightOf(after));
+    if (before !== undefined) changes.add(from, amountOf(weightOf(before)), -1);
+    if (after !== undefined) changes.add(to, amountOf(weightOf(after)));
     else if (before?.inode.type === "directory") {
-      for (const measure of BOTH_MEASURES) space.kv.clear(usageKey(TOTAL, id, measure));
+      for (const part of PARTS) space.kv.clear(partKey(TOTAL, id, part));
     }
   }
 
@@ -50,7 +50,7 @@ export async function bookUsage(space: Namespace): Promise<void> {
     }
   }
   for (const [directory, change] of underQuotas) {
-    if (adds && !space.overdraws) await checkQuota(space, must(await space.find(directory)).inode, change);
+    if (adds && !space.overdraws) await checkQuota(space, must(await space.find(directory)).inode, usageOf(change));
     addUsage(space.kv, RECENT, directory, change);
   }
 }
@@ -81,8 +81,9 @@ async function sumSome(space: Namespace, from: ByteString): Promise<ByteString |
     }
     space.kv.add(key, -amount);
     if (key.startsWith(RECENT)) continue;
-    const change = key.endsWith(MEASURES.bytes) ? { bytes: amount, inodes: 0 } : { bytes: 0, inodes: amount };
-    for (const { inode } of await countedIn(space, leadingNumber(key))) totals.add(inode.id, change);
+    const directory = leadingNumber(key);
+    const change = { ...NO_AMOUNT, [must(PARTS.find((part) => key === partKey(PENDING, directory, part)))]: amount };
+    for (const { inode } of await countedIn(space, directory)) totals.add(inode.id, change);
   }
   for (const [directory, change] of totals) addUsage(space.kv, TOTAL, directory, change);
   return pairs.length < COUNTERS_PER_TRANSACTION ? undefined : keyAfter(must(pairs.at(-1)).key);

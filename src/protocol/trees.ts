@@ -75,7 +75,7 @@ export const TrashItem = struct({
 });
 export type TrashItem = Value<typeof TrashItem>;
 
-/** Only items that were below `scope` exist for a request, and only those that the caller may restore. */
+/** Only items that were below `scope` exist for a request, and only those that the caller may reach and restore. */
 const sight = { scope: u53, caller: Caller };
 
 /** A page, which may be empty, in order of parent, name and time. Go on from `next` while there is one. */

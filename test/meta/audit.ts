@@ -3,10 +3,11 @@ import assert from "node:assert/strict";
 import { decode } from "../../src/core/layout.ts";
 import { type Pair, readCounter } from "../../src/kv/kv.ts";
 import * as records from "../../src/meta/records.ts";
+import { PARTS, partKey, usageOf } from "../../src/meta/tally.ts";
 import { keyOfItem } from "../../src/meta/trash.ts";
 import { ROOT_INODE } from "../../src/protocol/meta.ts";
 
-const { EntryRecord, HandleRecord, InodeRecord, TrashRecord, leadingNumber, usageKey } = records;
+const { EntryRecord, HandleRecord, InodeRecord, TrashRecord, leadingNumber } = records;
 const NAME_AT = records.entryKey(0, "").length;
 
 /** Whether the background has nothing left to sum or empty. */
@@ -63,10 +64,12 @@ export function auditNamespace(pairs: Pair[]): void {
   assert.deepEqual(keysUnder("LINK"), otherNames.sort());
 
   for (const id of new Set([...inodes.keys(), ...keysUnder(records.TOTAL).map(leadingNumber)])) {
-    const [bytes, count] = ["bytes", "inodes"].map((each) =>
-      readCounter(stored.get(usageKey(records.TOTAL, id, each))),
+    const parts = PARTS.map((part) => [part, readCounter(stored.get(partKey(records.TOTAL, id, part)))]);
+    assert.deepEqual(
+      usageOf(Object.fromEntries(parts)),
+      totals.get(id) ?? { bytes: 0, inodes: 0 },
+      `the usage of ${id}`,
     );
-    assert.deepEqual({ bytes, inodes: count }, totals.get(id) ?? { bytes: 0, inodes: 0 }, `the usage of ${id}`);
   }
   for (const id of [...keysUnder(records.TOTAL), ...keysUnder("XATR")].map(leadingNumber)) {
     assert(inodes.has(id), `keys of ${id} outlive it`);

@@ -2,7 +2,7 @@
 import { expect, test } from "vitest";
 import { KiB, MiB } from "../../src/core/bytes.ts";
 import { ROOT_INODE } from "../../src/protocol/meta.ts";
-import { ROOT_CALLER } from "../../src/protocol/trees.ts";
+import { MAX_TRASH_BATCH, ROOT_CALLER } from "../../src/protocol/trees.ts";
 import { auditNamespace, isAtRest } from "./audit.ts";
 import { AGES_MS, Client, EMPTIED, onRig, outcome } from "./rig.ts";
 
@@ -290,6 +290,91 @@ test("extended attributes obey their modes and limits", () =>
     expect((await client.call("getattr", { inode })).xattrBytes).toBe(0);
     for (let i = 0; i < 256; i++) expect(await set(String(i).padEnd(255, "n"), 0)).toBe("ok");
     expect(await set("a", 0)).toBe("NoSpace");
+  }));
+
+test("sparse files that add up to more than any counter holds leave usage exact", () =>
+  withTrash(
+    async (_, client, { mkdir, put, at, id, used }) => {
+      await mkdir("d");
+      const parent = await id("d");
+      await put("small", "odd");
+      const grow = async (_, i) => {
+        const { inode } = await client.call("create", { parent, name: `f${i}` });
+        await client.call("truncate", { inode: inode.id, length: 2 ** 52 + i });
+      };
+      await Promise.all(Array.from({ length: 2100 }, grow));
+      expect(await used("/")).toEqual([Number.MAX_SAFE_INTEGER, 2102]);
+      await at("removeTree", "d", { caller: ROOT_CALLER });
+      expect(await used("/")).toEqual([3, 1]);
+    },
+    { layout: { table: 1, chunkSize: 4 * MiB, stripe: 1 } },
+  ));
+
+test("a delete does not open what a closed directory hid", () =>
+  withTrash(async (rig, client, { mkdir, put, at, paths, restore, items }) => {
+    await mkdir("vault", { mode: 0o700 });
+    await mkdir("vault/bobs", { uid: BOB.uid });
+    await put("vault/bobs/roots", "secret");
+    await at("removeTree", "vault", { caller: ROOT_CALLER });
+    await rig.world.sleep(2000);
+    expect(await restore("vault/bobs", { caller: BOB, to: "taken" })).toBe("NotFound");
+    const keys = (await items()).map(({ key }) => key);
+    expect(await client.call("purge", { scope: ROOT_INODE, caller: BOB, keys })).toEqual({ purged: 0 });
+    expect(await paths(BOB)).toEqual([]);
+  }));
+
+test("the refusal of a tree names nothing that the caller may not list, and fits at any depth", () =>
+  withTrash(async (_, client, { mkdir, put, at, id }) => {
+    await mkdir("top", { uid: ANN.uid });
+    await mkdir("top/bobs", { uid: BOB.uid, mode: 0o700 });
+    await put("top/bobs/secret", "");
+    await expect(at("removeTree", "top", { caller: ANN })).rejects.toThrow('"top/bobs";');
+
+    await mkdir("deep", { uid: ANN.uid });
+    let parent = await id("deep");
+    for (let depth = 1; depth <= 80; depth++) {
+      const uid = depth < 79 ? ANN.uid : BOB.uid;
+      parent = (await client.call("mkdir", { parent, name: "\x01".repeat(255), mode: 0o755, uid })).inode.id;
+    }
+    expect(await outcome(at("removeTree", "deep", { caller: ANN }))).toBe("AccessDenied");
+  }));
+
+test("a full batch of refusals fits in a stored result", () =>
+  withTrash(async (_, client, { items }) => {
+    for (let i = 0; i < MAX_TRASH_BATCH; i++) {
+      const name = String(i).padEnd(255, "\xff");
+      for (const method of ["create", "unlink", "create"]) await client.call(method, { name });
+    }
+    const outcomes = await client.call("restore", { scope: ROOT_INODE, caller: ROOT_CALLER, items: await items() });
+    expect(outcomes.map(({ refusal }) => refusal.code)).toEqual(Array(MAX_TRASH_BATCH).fill("Exists"));
+  }));
+
+test("the trash gives way although small items reach their time in every round", () =>
+  withTrash(async (rig, client, { mkdir, put, at, set, paths }) => {
+    await client.call("truncate", { inode: await put("big", "data"), length: 20 * MiB });
+    await at("unlink", "big");
+    await mkdir("brief");
+    await set("brief", { trash: { ms: 100 } });
+    for (let i = 0; i < 40; i++) {
+      if (i === 10) rig.space = () => ({ capacity: 100 * MiB, used: 0, available: 0 });
+      await put("brief/f", "data");
+      await at("unlink", "brief/f");
+      await rig.world.sleep(250);
+    }
+    expect(await paths()).not.toContain("big");
+  }));
+
+test("a file that waits for a dead chain does not keep the trash from giving way to a writer", () =>
+  withTrash(async ({ chains }, client, { put, at, set, paths }) => {
+    await put("stuck", "data");
+    chains.down.add(chains.chains.keys().next().value);
+    await put("kept", "data");
+    await at("unlink", "kept");
+    await set("/", { trash: { ms: 0 } });
+    await at("unlink", "stuck");
+    const makeRoom = () => client.rig.ask(client.rig.services[0], "makeRoom", undefined);
+    expect([await makeRoom(), await paths(), chains.size]).toEqual([{ freed: true }, [], 1]);
+    expect(await makeRoom()).toEqual({ freed: false });
   }));
 
 const SEEDS = Array.from({ length: Number(process.env.SEEDS ?? 12) }, (_, i) => i + 1);
