@@ -40,8 +40,8 @@ export async function checkSameQuota(space: Namespace, from: number, to: number)
 export async function allowanceOf(space: Namespace, record: InodeRecord, wanted = 0): Promise<number | undefined> {
   const { length } = record.cut ?? record.inode;
   const before = space.inodes.get(record.inode.id)?.before;
-  // The counters lack what this transaction does.
-  const booked = before === undefined ? 0 : (before.cut ?? before.inode).length;
+  // The counters lack what this transaction does, and any file that has no name.
+  const booked = before === undefined || before.inode.nlink === 0 ? 0 : (before.cut ?? before.inode).length;
   let longest: number | undefined;
   for (const { limit, used } of await quotasOf(space, record.home.parent)) {
     if (limit.bytes !== undefined) longest = Math.min(longest ?? limit.bytes, booked + limit.bytes - used.bytes);

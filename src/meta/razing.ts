@@ -85,14 +85,23 @@ async function razeEntries(space: Namespace, directory: number, limit: number): 
     if (!mayEmpty(caller, parent, record.inode)) continue;
     await raze(space, record, { parent: directory, name: after }, caller, { remover: caller.uid, mark: razing.sweep });
   }
-  if (pairs.length === limit) {
+  const putsBack = pairs.length < limit && (await hasEntries(space, directory));
+  // To put a directory back would end the emptying of any above it, so those go first.
+  const above = putsBack ? await razingAbove(space, directory) : undefined;
+  if (pairs.length === limit || above !== undefined) {
     space.write(Razing, razingKey(directory), { ...razing, after });
   } else {
     space.kv.clear(razingKey(directory));
-    if (await hasEntries(space, directory)) await putBack(space, directory);
-    else await reconsider(space, directory);
+    await (putsBack ? putBack : reconsider)(space, directory);
   }
-  return pairs.length;
+  return pairs.length + (above === undefined ? 0 : await razeEntries(space, above, limit - pairs.length));
+}
+
+async function razingAbove(space: Namespace, directory: number): Promise<number | undefined> {
+  for (const { inode, removal } of (await space.lineage(directory)).slice(1)) {
+    if (removal !== undefined && (await space.kv.get(razingKey(inode.id))) !== undefined) return inode.id;
+  }
+  return undefined;
 }
 
 /** For a directory that holds what the caller may not remove. Where a name has been taken, it gets one beside that. */

@@ -377,6 +377,32 @@ test("a file that waits for a dead chain does not keep the trash from giving way
     expect(await makeRoom()).toEqual({ freed: false });
   }));
 
+test("a part that is put back does not stop the removal of the directory above it", () =>
+  withTrash(async (rig, client, { mkdir, put, at, id, move, used }) => {
+    // Made first, so that its turn comes before its parent is through.
+    await mkdir("bobs", { uid: BOB.uid });
+    await put("bobs/f", "data");
+    await mkdir("top", { uid: ANN.uid });
+    await move("bobs", "top/bobs");
+    const parent = await id("top");
+    await Promise.all(Array.from({ length: 1100 }, (_, i) => client.call("create", { parent, name: `f${i}` })));
+    await at("removeTree", "top", { caller: ANN });
+    await rig.world.sleep(2000);
+    expect(await used("top")).toEqual([4, 2]);
+  }));
+
+test("a file that is deleted while open gets no more than the room that is left", () =>
+  withTrash(async (_, client, { mkdir, put, set, id, at }) => {
+    await mkdir("q");
+    await put("q/other", "data");
+    await set("q", { quota: { bytes: 14 } });
+    const writer = await client.create("f", { parent: await id("q") });
+    await at("unlink", "q/f");
+    writer.write(0, "0123456789");
+    await writer.sync();
+    expect((await writer.sync({ wanted: 20 })).allowance).toBe(10);
+  }));
+
 const SEEDS = Array.from({ length: Number(process.env.SEEDS ?? 12) }, (_, i) => i + 1);
 
 test.each(SEEDS)("clients that race, while services die, leave every count right, seed %i", (seed) =>
