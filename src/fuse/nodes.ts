@@ -6,8 +6,9 @@ import { ROOT_NODE } from "./abi.ts";
 /** An inode with more cached names, or a longer path, is cheaper to look up again than to check. */
 const MAX_STEPS = 256;
 /** The kernel keeps nodes until its memory runs short. It is asked to drop those older than this many, bar their pages. */
-export const NODES_KEPT = 65_536;
-const NODES_PER_PRUNING = 1024;
+export const NODES_KEPT = 32_768;
+/** Many at a time, since the kernel distrusts the attributes in every reply that overlaps an eviction. */
+const NODES_PER_PRUNING = 16_384;
 
 /** A name that the kernel has been told of. */
 interface Link extends Step {

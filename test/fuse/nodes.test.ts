@@ -62,6 +62,6 @@ test("the kernel is asked to drop all but the latest nodes, bar those that may h
   });
   Object.assign(nodes.found(1, "read", inode(2), 0), { pages: 7, length: 100 });
   for (let id = 3; id < 3 * NODES_KEPT; id++) nodes.found(1, String(id), inode(id), 0);
-  expect(nodes.size).toBeLessThan(1.05 * NODES_KEPT);
+  expect(nodes.size).toBeLessThan(1.6 * NODES_KEPT);
   expect([2, 3, 3 * NODES_KEPT - 1].map((id) => nodes.get(id) !== undefined)).toEqual([true, false, true]);
 });
