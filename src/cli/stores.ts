@@ -1,8 +1,9 @@
 /** The directories of the embedded stores. An empty one is never taken for a new one, since that would lose every file. */
 import { existsSync, renameSync, rmSync, statSync } from "node:fs";
 import { join } from "node:path";
+import { Fault } from "../core/errors.ts";
 import type { Kv } from "../kv/kv.ts";
-import { DRAFT_SUFFIX, makeDirectory, writeDurably } from "./durable.ts";
+import { makeDirectory, writeDurably } from "./durable.ts";
 import { contents } from "./places.ts";
 
 export const STORE_ROLES = ["manager", "meta"] as const;
@@ -11,7 +12,7 @@ export type StoreRole = (typeof STORE_ROLES)[number];
 const DATA_NAME = "data.mdb";
 /** There from when a cluster is made until its store is first opened. */
 const UNUSED_NAME = "unused";
-/** While it is there, the store's files are a rebuild's unfinished work. */
+/** A rebuild works in this directory, so that its unfinished work is never mistaken for a store, nor a store for it. */
 const REBUILDING_NAME = "rebuilding";
 /** Says when the store was last rebuilt. */
 const REBUILT_NAME = "rebuilt";
@@ -27,8 +28,7 @@ export function holdsAnything(path: string): boolean {
 }
 
 export function hasData(path: string): boolean {
-  const size = statSync(join(path, DATA_NAME), { throwIfNoEntry: false })?.size ?? 0;
-  return size > 0 && !existsSync(join(path, REBUILDING_NAME));
+  return (statSync(join(path, DATA_NAME), { throwIfNoEntry: false })?.size ?? 0) > 0;
 }
 
 export function isLost(path: string): boolean {
@@ -47,26 +47,26 @@ export async function openStore(path: string): Promise<Kv> {
  * `onAside` is told where the remains of the old store went.
  */
 export function beginRebuild(path: string, onAside: (path: string) => void): Promise<Kv> {
-  makeDirectory(path);
-  const marker = join(path, REBUILDING_NAME);
-  const isOurs = (name: string) => name.startsWith(ASIDE_PREFIX) || name.replace(DRAFT_SUFFIX, "") === REBUILDING_NAME;
-  const files = contents(path).filter((name) => !isOurs(name));
-  if (existsSync(marker)) for (const name of files.filter(isStoreFile)) rmSync(join(path, name));
-  else {
-    if (files.length > 0) onAside(setAside(path, files));
-    writeDurably(marker, "");
-  }
-  return openStore(path);
+  const draft = join(path, REBUILDING_NAME);
+  rmSync(draft, { recursive: true, force: true });
+  const remains = contents(path).filter((name) => !name.startsWith(ASIDE_PREFIX));
+  if (remains.length > 0) onAside(setAside(path, remains));
+  makeDirectory(draft);
+  return openStore(draft);
 }
 
+/** The store must be closed. */
 export function finishRebuild(path: string): void {
-  rmSync(join(path, REBUILDING_NAME));
-  // It also makes the removal durable, without which the next rebuild would take a store in use for unfinished work.
-  writeDurably(join(path, REBUILT_NAME), `${new Date().toISOString()}\n`);
-}
-
-function isStoreFile(name: string): boolean {
-  return /^(data\.mdb|lock\.mdb|log\.\d|head)$/.test(name);
+  const draft = join(path, REBUILDING_NAME);
+  if (hasData(path)) throw new Fault("Exists", `a store was put in ${path} during the rebuild, and is left as it is`);
+  const moveUp = (name: string) => renameSync(join(draft, name), join(path, name));
+  for (const name of contents(draft)) if (name !== DATA_NAME) moveUp(name);
+  // Each note also makes the moves before it durable. The store is there once its data is.
+  const note = () => writeDurably(join(path, REBUILT_NAME), `${new Date().toISOString()}\n`);
+  note();
+  moveUp(DATA_NAME);
+  rmSync(draft, { recursive: true });
+  note();
 }
 
 function setAside(path: string, names: readonly string[]): string {

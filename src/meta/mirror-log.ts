@@ -6,7 +6,15 @@ import { PAGE_SIZE } from "../core/checksum.ts";
 import { expectFault, Fault } from "../core/errors.ts";
 import { dropRows, lastRow, readRows } from "../kv/journal.ts";
 import { type Kv, type Reads, transact } from "../kv/kv.ts";
-import { type Ledger, readLedger, Segment, segmentsEndingAt, writeLedger } from "./mirror-format.ts";
+import {
+  checkpointStart,
+  END_OF_PIECES,
+  type Ledger,
+  readLedger,
+  Segment,
+  segmentsEndingAt,
+  writeLedger,
+} from "./mirror-format.ts";
 import type { Piece, Shelf } from "./mirror-shelf.ts";
 import type { MetaHost } from "./namespace.ts";
 
@@ -18,6 +26,11 @@ export interface Progress {
   readonly head: number;
 }
 
+interface Shipment {
+  readonly piece: Piece;
+  readonly last: number;
+}
+
 export class Shipper {
   /** Set for good if the chains have rows that this store never had. */
   outdated: Fault | undefined;
@@ -25,7 +38,10 @@ export class Shipper {
   readonly #kv: Kv;
   readonly #shelf: Shelf;
   readonly #pieceBytes: number;
-  #compared = false;
+  /** The chains on which it has found nothing that the store never had. */
+  readonly #compared = new Set<number>();
+  /** Oldest first: what it has shipped and the ledger lacks. A store whose disk is full takes no entry. */
+  readonly #unrecorded: Shipment[] = [];
   #step: Promise<number> | undefined;
   /** Those who wait for a segment need not wait for the ledger too. */
   #recording: Promise<unknown> = Promise.resolve();
@@ -58,24 +74,26 @@ export class Shipper {
 
   async #shipSegment(): Promise<number> {
     await this.#recording;
-    if (!this.#compared) await this.#compare();
-    const { ledger, rows } = await transact(this.#host, this.#kv, async ({ snapshot }) => {
-      const progress = await readProgress(snapshot);
-      return { ledger: progress.ledger, rows: await this.#nextRows(snapshot, progress) };
+    await this.#compare();
+    const { era, shipped, rows } = await transact(this.#host, this.#kv, async ({ snapshot }) => {
+      const { ledger, head } = await readProgress(snapshot);
+      const shipped = Math.max(ledger.shipped, this.#unrecorded.at(-1)?.last ?? 0);
+      return { era: ledger.era, shipped, rows: await this.#nextRows(snapshot, shipped, head) };
     });
-    const last = ledger.shipped + rows.length;
-    if (rows.length === 0) return last;
-    const name = { kind: "segment", era: ledger.era, first: ledger.shipped + 1, last } as const;
-    // Deletes wait for the log, so a full disk must take it too.
-    const piece = await this.#shelf.put(name, Segment, rows, true);
-    this.#recording = this.#record(piece, last).catch(expectFault);
+    const last = shipped + rows.length;
+    if (rows.length > 0) {
+      // Deletes wait for the log, so a full disk must take it too.
+      const piece = await this.#shelf.put({ kind: "segment", era, first: shipped + 1, last }, Segment, rows, true);
+      this.#unrecorded.push({ piece, last });
+    }
+    this.#recording = this.#recordAll().catch(expectFault);
     return last;
   }
 
-  async #nextRows(reads: Reads, { ledger, head }: Progress): Promise<Buffer[]> {
+  async #nextRows(reads: Reads, shipped: number, head: number): Promise<Buffer[]> {
     const rows: Buffer[] = [];
-    for (let bytes = 0; ledger.shipped + rows.length < head;) {
-      for (const row of await readRows(reads, ledger.shipped + rows.length + 1, ROWS_PER_READ)) {
+    for (let bytes = 0; shipped + rows.length < head;) {
+      for (const row of await readRows(reads, shipped + rows.length + 1, ROWS_PER_READ)) {
         bytes += row.length;
         if (bytes > this.#pieceBytes && rows.length > 0) return rows;
         rows.push(row);
@@ -84,7 +102,14 @@ export class Shipper {
     return rows;
   }
 
-  #record({ chain, length }: Piece, last: number): Promise<void> {
+  async #recordAll(): Promise<void> {
+    for (const shipment of [...this.#unrecorded]) {
+      await this.#record(shipment);
+      this.#unrecorded.shift();
+    }
+  }
+
+  #record({ piece: { chain, length }, last }: Shipment): Promise<void> {
     return transact(this.#host, this.#kv, async (transaction) => {
       const ledger = await readLedger(transaction);
       if (ledger.shipped >= last) return;
@@ -98,19 +123,38 @@ export class Shipper {
   /** A store that was emptied, or restored from a backup, would ship other rows under numbers that are taken. */
   async #compare(): Promise<void> {
     if (this.outdated !== undefined) throw this.outdated;
-    const { ledger, head: before } = await this.progress();
-    const asked = this.#shelf.readable.length > 0;
-    const later = await this.#shelf.firstFrom(segmentsEndingAt(ledger.era, before + 1));
-    // Another service may have shipped more meanwhile.
-    const { head } = await this.progress();
-    if (later.some((name) => name.era > ledger.era || (name.kind === "segment" && name.last > head))) {
+    const shelf = this.#shelf;
+    const isFirst = this.#compared.size === 0;
+    const chains = shelf.readable.filter((chain) => !this.#compared.has(chain));
+    if (chains.length === 0) {
+      if (isFirst) throw new Fault("NotServing", "no chain is serving; start the storage nodes");
+      return;
+    }
+    const { era, begun, shipped, holders } = (await this.progress()).ledger;
+    const later = await shelf.all(chains, [
+      [checkpointStart(era, begun + 1), segmentsEndingAt(era, 0)],
+      [segmentsEndingAt(era, shipped + 1), END_OF_PIECES],
+    ]);
+    for (const piece of later) {
+      if (await this.#isOwn(piece)) continue;
       const fix = 'stop the cluster, move the store away and run "catena rebuild"';
       this.outdated = new Fault("Busy", `the metadata store is older than its second copy; ${fix}`);
       throw this.outdated;
     }
-    if (!asked) throw new Fault("NotServing", "no chain is serving; start the storage nodes");
-    this.#shelf.home = ledger.holders.at(-1)?.chain ?? this.#shelf.home;
-    this.#compared = true;
+    if (isFirst) shelf.home = holders.at(-1)?.chain ?? shelf.home;
+    for (const chain of chains) this.#compared.add(chain);
+  }
+
+  /** It looks at the store afresh, since another service may have made the piece a moment ago. */
+  async #isOwn(piece: Piece): Promise<boolean> {
+    const { name } = piece;
+    const { ledger, head } = await this.progress();
+    if (name.era > ledger.era) return false;
+    if (name.kind !== "segment") return name.checkpoint <= ledger.begun;
+    if (name.last > head) return false;
+    // An old store goes on committing, so it comes to have rows of the same numbers.
+    const [own] = await transact(this.#host, this.#kv, ({ snapshot }) => readRows(snapshot, name.last, 1));
+    return own === undefined || ((await this.#shelf.get(piece, Segment))?.at(-1)?.equals(own) ?? true);
   }
 }
 

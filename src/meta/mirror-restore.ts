@@ -1,7 +1,7 @@
 /** Fills an empty store from its second copy. The result is the store as it was after one of its commits. */
 import { MiB } from "../core/bytes.ts";
-import { expectFault, Fault } from "../core/errors.ts";
-import { decode, type Layout } from "../core/layout.ts";
+import { Fault } from "../core/errors.ts";
+import { decode } from "../core/layout.ts";
 import { Row } from "../kv/journal.ts";
 import { type Kv, transact } from "../kv/kv.ts";
 import type { KeyChange } from "../kv/overlay.ts";
@@ -11,7 +11,6 @@ import { foundingsOf, isReadable, type Piece, type Shelf } from "./mirror-shelf.
 import type { MetaHost } from "./namespace.ts";
 
 const TRANSACTION_BYTES = MiB;
-const DAMAGE = ["BadChecksum", "Malformed"];
 
 export interface Restored {
   /** When the last commit that was recovered was made, or a later time at which there had been no other. */
@@ -34,15 +33,18 @@ export async function restore(host: MetaHost, shelf: Shelf, kv: Kv, doubt: Doubt
   const all = await shelf.all();
   if (all.length === 0) throw unusable("no chain has any of it");
 
-  // An era that never got its first checkpoint did nothing that cannot be undone, so the one before it stands.
+  // An era that never got its first checkpoint cannot be used, so the one before it stands.
   const era = ofKind(all, "seal").reduce((latest, { name }) => Math.max(latest, name.era), FIRST_ERA);
   const pieces = all.filter(({ name }) => name.era === era);
   const { seal, parts } = await findBase(shelf, pieces, era, doubt);
   if (foundingsOf(routing) > seal.foundings) doubt("the latest changes may have been on a chain that was abandoned");
+  if (ofKind(all, "segment").some(({ name }) => name.era > era)) {
+    doubt("the changes since the last rebuild are lost, since no checkpoint of them is found");
+  }
 
   const loader = new Loader(host, kv);
   for (const part of parts) {
-    const pairs = await readOrNothing(shelf, part, Part);
+    const pairs = await shelf.get(part, Part);
     if (pairs === undefined) throw unusable(`a part of its checkpoint is damaged, on chain ${part.chain}`);
     await loader.apply(pairs);
   }
@@ -54,7 +56,7 @@ export async function restore(host: MetaHost, shelf: Shelf, kv: Kv, doubt: Doubt
     if (first > row + 1) break;
     if (last <= row) continue;
     // If it is damaged, another may hold the same rows.
-    for (const encoded of (await readOrNothing(shelf, segment, Segment))?.slice(row + 1 - first) ?? []) {
+    for (const encoded of (await shelf.get(segment, Segment))?.slice(row + 1 - first) ?? []) {
       const next = decode(Row, encoded);
       await loader.apply(next.changes);
       at = Math.max(at, next.at);
@@ -81,7 +83,7 @@ async function findBase(shelf: Shelf, pieces: readonly Piece[], era: number, dou
     return { seal: { ...seal, until: Math.max(until, seal.until) }, parts };
   };
   for (const piece of ofKind(pieces, "seal").sort((a, b) => b.name.checkpoint - a.name.checkpoint)) {
-    const seal = await readOrNothing(shelf, piece, Seal);
+    const seal = await shelf.get(piece, Seal);
     const own = ofKind(pieces, "part").filter(({ name }) => name.checkpoint === piece.name.checkpoint);
     const parts = new Map(own.map((part) => [part.name.index, part]));
     if (seal?.parts === parts.size) return use(seal, [...parts.values()]);
@@ -95,14 +97,6 @@ async function findBase(shelf: Shelf, pieces: readonly Piece[], era: number, dou
 
 function ofKind<Kind extends PieceName["kind"]>(pieces: readonly Piece[], kind: Kind): PieceOf<Kind>[] {
   return pieces.filter((piece): piece is PieceOf<Kind> => piece.name.kind === kind);
-}
-
-/** Undefined if every replica of it is damaged. */
-function readOrNothing<T>(shelf: Shelf, piece: Piece, layout: Layout<T>): Promise<T | undefined> {
-  return shelf.get(piece, layout).catch((error) => {
-    if (!DAMAGE.includes(expectFault(error).code)) throw error;
-    return undefined;
-  });
 }
 
 function unusable(cause: string): Fault {

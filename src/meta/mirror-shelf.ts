@@ -10,6 +10,7 @@ import type { Chain, Routing } from "../protocol/routing.ts";
 import { END_OF_PIECES, PIECES, type PieceName, parsePieceKey, pieceKey, unwrap, wrap } from "./mirror-format.ts";
 
 const CHAINS_AT_ONCE = 32;
+const DAMAGE = ["BadChecksum", "Malformed"];
 
 export type Span = readonly [start: ByteString, end: ByteString];
 
@@ -64,44 +65,40 @@ export class Shelf {
     return { name, chain, length: data.length };
   }
 
-  async get<T>({ name, chain, length }: Piece, layout: Layout<T>): Promise<T> {
+  /** Undefined if every replica of it is damaged, or if it is gone. */
+  async get<T>({ name, chain, length }: Piece, layout: Layout<T>): Promise<T | undefined> {
     const key = pieceKey(name);
     const into = Buffer.alloc(length);
-    await this.#chains.read([{ chain, key, offset: 0, into }]);
-    return unwrap(key, layout, into);
+    try {
+      const [got] = await this.#chains.read([{ chain, key, offset: 0, into }]);
+      return got === length ? unwrap(key, layout, into) : undefined;
+    } catch (error) {
+      if (!DAMAGE.includes(expectFault(error).code)) throw error;
+      return undefined;
+    }
   }
 
-  /** Fails unless every readable chain answers. */
-  async all(): Promise<Piece[]> {
+  /** Fails unless each of the chains answers. */
+  async all(chains = this.readable, spans: readonly Span[] = [[PIECES, END_OF_PIECES]]): Promise<Piece[]> {
     const pieces: Piece[] = [];
-    await forEachLimited(this.readable, CHAINS_AT_ONCE, async (chain) => {
-      for await (const { key, length } of chunksIn(this.#chains, chain, PIECES, END_OF_PIECES)) {
-        pieces.push({ name: parsePieceKey(key), chain, length });
+    await forEachLimited(chains, CHAINS_AT_ONCE, async (chain) => {
+      for (const span of spans) {
+        for await (const { key, length } of chunksIn(this.#chains, chain, ...span)) {
+          pieces.push({ name: parsePieceKey(key), chain, length });
+        }
       }
     });
     return pieces;
   }
 
-  /** The first piece from `start` on of each chain that answers. */
-  async firstFrom(start: ByteString): Promise<PieceName[]> {
-    const names: PieceName[] = [];
-    await this.#whereverPossible(this.readable, async (chain) => {
-      for (const { key } of await this.#chains.list(chain, start, END_OF_PIECES, 1)) names.push(parsePieceKey(key));
-    });
-    return names;
-  }
-
   /** A chain that fails keeps its pieces until the next time. */
   remove(spans: readonly Span[]): Promise<void> {
     const changes = spans.flatMap(([start, end]) => (start < end ? { kind: "removeRange" as const, start, end } : []));
-    return this.#whereverPossible(this.writable, async (chain) => {
+    const removeFrom = async (chain: number): Promise<void> => {
       // Most chains have none, and a look costs them no flush.
       if ((await this.#chains.list(chain, PIECES, END_OF_PIECES, 1)).length === 0) return;
       while ((await this.#chains.update(chain, changes)).more);
-    });
-  }
-
-  #whereverPossible(chains: readonly number[], job: (chain: number) => Promise<void>): Promise<void> {
-    return forEachLimited(chains, CHAINS_AT_ONCE, (chain) => job(chain).catch(expectFault));
+    };
+    return forEachLimited(this.writable, CHAINS_AT_ONCE, (chain) => removeFrom(chain).catch(expectFault));
   }
 }

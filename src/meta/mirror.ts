@@ -7,7 +7,7 @@ import { END_OF_DATA, startJournal } from "../kv/journal.ts";
 import { type Kv, transact } from "../kv/kv.ts";
 import { type CheckpointTools, takeCheckpoint } from "./mirror-checkpoint.ts";
 import { FIRST_ERA, LEDGER_KEY, type Ledger, writeLedger } from "./mirror-format.ts";
-import { readProgress, Shipper } from "./mirror-log.ts";
+import { type Progress, readProgress, Shipper } from "./mirror-log.ts";
 import { foundingsOf, isReadable, type Shelf } from "./mirror-shelf.ts";
 import type { MetaHost } from "./namespace.ts";
 
@@ -49,12 +49,17 @@ export function beginMirror(host: MetaHost, kv: Kv, era?: number): Promise<void>
   });
 }
 
-/** How many of a store's commits, counted in groups, its second copy lacks. */
-export async function unshipped(host: MetaHost, kv: Kv): Promise<number> {
-  const { ledger, head } = await transact(host, kv, async ({ snapshot }) =>
-    (await snapshot.get(LEDGER_KEY)) === undefined ? { ledger: undefined, head: 0 } : readProgress(snapshot),
+/** Whether a rebuild would lack some of the store's commits. */
+export function isCopyBehind(host: MetaHost, kv: Kv): Promise<boolean> {
+  return transact(
+    host,
+    kv,
+    async ({ snapshot }) => (await snapshot.get(LEDGER_KEY)) !== undefined && isBehind(await readProgress(snapshot)),
   );
-  return head - (ledger?.shipped ?? 0);
+}
+
+function isBehind({ ledger, head }: Progress): boolean {
+  return ledger.checkpoint === undefined || ledger.shipped < head;
 }
 
 export function mirrorTools(
@@ -78,6 +83,8 @@ export class Mirror {
   #delay: string | undefined;
   /** Why what has arrived cannot be rebuilt from, or is not being trimmed. */
   #damage: string | undefined;
+  /** The last checkpoint that it tried found no room. */
+  #cramped = false;
   #roundsToSkip = 0;
   #lastSkipped = 0;
 
@@ -124,15 +131,15 @@ export class Mirror {
   /** Resolves once every commit so far, by any service, is on the chains. Fails with `Busy` if that takes too long. */
   async secured(): Promise<void> {
     const { host, shipper } = this.#tools;
-    const { ledger, head } = await shipper.progress();
-    if (ledger.checkpoint !== undefined && ledger.shipped >= head) return;
+    const progress = await shipper.progress();
+    if (!isBehind(progress)) return;
     const { promise: late, reject } = Promise.withResolvers<never>();
     const attempt = { cause: "the chains are slow", over: false };
     const timer = host.clock.after(SECURE_PATIENCE_MS, () =>
       reject(new Fault("Busy", `the metadata cannot reach its second copy: ${attempt.cause}`)),
     );
     try {
-      await Promise.race([late, this.#secure(ledger, head, attempt)]);
+      await Promise.race([late, this.#secure(progress, attempt)]);
     } finally {
       attempt.over = true;
       timer.cancel();
@@ -154,11 +161,13 @@ export class Mirror {
     }
   }
 
-  async #secure(ledger: Ledger, head: number, attempt: { cause: string; readonly over: boolean }): Promise<void> {
+  async #secure({ ledger, head }: Progress, attempt: { cause: string; readonly over: boolean }): Promise<void> {
     const { host, shipper } = this.#tools;
     for (const backoff = new Backoff(host.clock); !attempt.over; await backoff.pause()) {
       try {
         await shipper.shipThrough(head);
+        // Only deletes can make room for a first checkpoint, so they cannot wait for it. A rebuild sees that they ran.
+        if (this.#cramped) return;
         if ((ledger.checkpoint ?? (await shipper.progress()).ledger.checkpoint) !== undefined) return;
         attempt.cause = "its first checkpoint is not finished";
       } catch (error) {
@@ -212,9 +221,11 @@ export class Mirror {
     try {
       await takeCheckpoint(this.#tools);
       this.#damage = undefined;
+      this.#cramped = false;
       this.#lastSkipped = 0;
     } catch (error) {
-      const { message } = expectFault(error);
+      const { code, message } = expectFault(error);
+      this.#cramped = code === "NoSpace";
       if (!this.#closed) host.log.warn({ cause: message }, "a checkpoint of the second copy failed");
       this.#damage = `${trouble}: ${message}`;
       this.#roundsToSkip = this.#lastSkipped;

@@ -6,7 +6,7 @@ import type { Chains } from "../chain/contract.ts";
 import { chunksIn } from "../chain/listing.ts";
 import type { RoutingView } from "../chain/routing-view.ts";
 import { PAGE_SIZE } from "../core/checksum.ts";
-import { expectFault, must } from "../core/errors.ts";
+import { expectFault, type Fault, must } from "../core/errors.ts";
 import { u53 } from "../core/layout.ts";
 import { forEachLimited } from "../core/tasks.ts";
 import type { Kv } from "../kv/kv.ts";
@@ -45,6 +45,8 @@ export interface Rebuilt {
   readonly trimmed: number;
   /** How many inodes have chunks and no record. */
   readonly orphans: number;
+  /** Why the new store has no second copy yet, if it has none. */
+  readonly uncopied: Fault | undefined;
 }
 
 /** A file's last chunk on one chain, and how many it has there. */
@@ -86,8 +88,8 @@ export async function rebuildMetadata(host: MetaHost, options: RebuildOptions): 
 
   await beginMirror(host, kv, nextEra);
   // If the chains take no writes yet, the service does it, and the old copy stands until then.
-  await takeCheckpoint(mirrorTools(host, kv, shelf), at).catch(expectFault);
-  return { at, trimmed: findings.trimmed.size, orphans: findings.orphans.size };
+  const uncopied = await takeCheckpoint(mirrorTools(host, kv, shelf), at).then(() => undefined, expectFault);
+  return { at, trimmed: findings.trimmed.size, orphans: findings.orphans.size, uncopied };
 }
 
 class Findings {

@@ -96,7 +96,7 @@ test("a store that is there is left alone, and either one is rebuilt without the
   expectRefusal(await box.attempt(["up", "--detach"]), /catena rebuild/);
 
   const interrupted = box.start(process.execPath, [COMMAND, "rebuild"]);
-  while (interrupted.child.exitCode === null && !fs.existsSync(join(box.dir, "meta/log.0"))) {
+  while (interrupted.child.exitCode === null && !fs.existsSync(join(box.dir, "meta/rebuilding/log.0"))) {
     await new Promise((resolve) => setTimeout(resolve, 1));
   }
   await box.kill([interrupted.child.pid]);
@@ -105,6 +105,16 @@ test("a store that is there is left alone, and either one is rebuilt without the
   expect(fs.readFileSync(box.clusterFile, "utf8")).not.toBe(secret);
   await expectWorking(box);
   expect(await box.catena("ls")).toBe("last\nnote\n");
+});
+
+test("a store that is put back after a rebuild gave up is used, and the next rebuild leaves it alone", async () => {
+  const box = await clusterWithNote();
+  await box.catena("down");
+  await box.sh(`cd ${box.dir}; mkdir ../kept; mv meta/* storage-* ../kept`);
+  expectRefusal(await box.attempt(["rebuild"]), /bring back any disk/);
+  await box.sh(`cd ${box.dir}; rm -r storage-*; mv ../kept/storage-* .; mv ../kept/* meta`);
+  expectRefusal(await box.attempt(["rebuild"]), /nothing was done/);
+  await expectWorking(box);
 });
 
 test("the disks alone are enough, even moved and with one gone, and too few are refused", async () => {
@@ -130,6 +140,7 @@ test("status and down say when the second copy lags", async () => {
   await box.catena("mv", "catena:/note", "catena:/renamed");
   await until("status says so", async () => /second copy is falling behind/.test(await box.catena("status")));
   expect((await box.attempt(["down"])).stderr).toMatch(/latest changes are in .*meta alone/);
+  expect((await box.attempt(["down"])).stderr).toMatch(/meta alone/);
 });
 
 test("with consent, chains whose last serving disk is gone go on from their heirs", async () => {

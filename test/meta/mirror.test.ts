@@ -2,10 +2,11 @@
 import { expect, test } from "vitest";
 import { KiB } from "../../src/core/bytes.ts";
 import { sleep } from "../../src/core/clock.ts";
-import { expectFault } from "../../src/core/errors.ts";
+import { expectFault, Fault } from "../../src/core/errors.ts";
 import { END_OF_DATA } from "../../src/kv/journal.ts";
-import { transact } from "../../src/kv/kv.ts";
-import { Mirror } from "../../src/meta/mirror.ts";
+import { type Kv, transact } from "../../src/kv/kv.ts";
+import { Mirror, mirrorTools } from "../../src/meta/mirror.ts";
+import { takeCheckpoint } from "../../src/meta/mirror-checkpoint.ts";
 import { pieceKey } from "../../src/meta/mirror-format.ts";
 import { restore } from "../../src/meta/mirror-restore.ts";
 import { Shelf } from "../../src/meta/mirror-shelf.ts";
@@ -67,8 +68,21 @@ async function rig(seed = 1, shape: Partial<Shape> = {}) {
     return dataOf(fresh);
   }
 
+  async function backUp() {
+    const backup = new FakeKv();
+    const { host } = admin.process;
+    const pairs = store.dump();
+    // The journal is turned on last, so that the copying adds no row.
+    for (const some of [pairs.filter(({ key }) => key < END_OF_DATA), pairs.filter(({ key }) => key >= END_OF_DATA)]) {
+      await transact(host, backup.connect(host), async (transaction) => {
+        for (const { key, value } of some) transaction.set(key, value);
+      });
+    }
+    return backup;
+  }
+
   const holder = async () => cluster.members((await shelf.all())[0].chain)[0];
-  return { world, cluster, store, history, admin, shelf, serve, restored, holder };
+  return { world, cluster, store, history, admin, shelf, serve, restored, backUp, holder };
 }
 
 test.each([1, 2, 3, 4, 5, 6])(
@@ -249,6 +263,68 @@ test("a store that is older than its copy ships nothing over it", async () => {
     const emptied = await serve({ on: new FakeKv() });
     await expect(emptied.work(1)).rejects.toThrow(/older than its second copy.*catena rebuild/);
     expect(await restored()).toBe(dataOf(store));
+  });
+});
+
+test.each(["has caught up in rows", "is behind a checkpoint alone", "cannot reach the copy at first"])(
+  "a backup that %s is known to be old",
+  async (twist) => {
+    const { world, store, admin, shelf, serve, restored, backUp, holder } = await rig(1, LONE_CHAINS);
+    await world.run(async () => {
+      const { host } = admin.process;
+      const service = await serve();
+      await service.work(2);
+      await world.sleep(200);
+      const backup = await backUp();
+      await service.work(3);
+      service.process.kill();
+      if (twist.includes("checkpoint")) await takeCheckpoint(mirrorTools(host, store.connect(host), shelf));
+      const node = await holder();
+      if (twist.includes("reach")) node.kill();
+      const old = await serve({ on: backup, onDuty: false });
+      if (twist.includes("rows")) for (let i = 0; i < 5; i++) await old.change();
+      if (twist.includes("reach")) {
+        await world.sleep(4000);
+        await old.work(1);
+        node.start();
+        await world.sleep(4000);
+      }
+      await expect(old.work(1)).rejects.toThrow(/older than its second copy/);
+      if (!twist.includes("reach")) expect(await restored()).toBe(dataOf(store));
+    });
+  },
+);
+
+test("a store whose own disk is full still ships its backlog, once", async () => {
+  const { world, cluster, store, serve, restored } = await rig();
+  let full = false;
+  const connect = store.connect.bind(store);
+  store.connect = (host): Kv => {
+    const kv = connect(host);
+    const begin = () => {
+      const attempt = kv.begin();
+      const set = attempt.set.bind(attempt);
+      attempt.set = (key, value) => {
+        if (full) throw new Fault("NoSpace", "the disk is full");
+        set(key, value);
+      };
+      return attempt;
+    };
+    return { ...kv, begin };
+  };
+  await world.run(async () => {
+    const service = await serve();
+    for (let i = 0; i < 30; i++) await service.change();
+    full = true;
+    await service.mirror.secured();
+    expect(await restored()).toBe(dataOf(store));
+    const updates = () => cluster.storage.flatMap(({ replicas }) => replicas.map(({ log }) => log.last));
+    const before = updates();
+    await world.sleep(3000);
+    expect(updates()).toEqual(before);
+    full = false;
+    await world.sleep(1500);
+    expect(store.dump().filter(({ key }) => key >= END_OF_DATA)).toHaveLength(2);
   });
 });
 

@@ -1,9 +1,10 @@
 /** The loss of the metadata and of the managers' state, among the real services in the simulated world. */
-import { expect, test } from "vitest";
+import { expect, onTestFinished, test, vi } from "vitest";
 import { KiB } from "../../src/core/bytes.ts";
 import { recoverRouting, storeRouting } from "../../src/manager/rebuild.ts";
 import { rebuildMetadata } from "../../src/meta/rebuild.ts";
 import { recall } from "../../src/storage/notes.ts";
+import { Replica } from "../../src/storage/replica.ts";
 import { checkMirror, checkReplicasAgree, chunksWithData } from "../sim/checks.ts";
 import { CLUSTER, type Shape, SimCluster, type SimNode } from "../sim/cluster.ts";
 import { TINY_SIZES } from "../sim/disk.ts";
@@ -38,16 +39,14 @@ async function rig(shape: Partial<Shape> = {}, seed = 1) {
     await world.run(storeRouting(host, cluster.managerKv.connect(host), CLUSTER, routing));
   }
 
-  async function rebuildMeta() {
+  async function rebuildMeta(doubt: (reason: string) => void = refuse) {
     for (const node of [...cluster.managers, ...cluster.storage]) node.start();
     await cluster.healthy();
     const { link, process } = await connect({ role: "admin" });
     cluster.metaKv = new FakeKv();
     const { chains, routing } = link;
     const kv = cluster.metaKv.connect(process.host);
-    const rebuilt = await world.run(
-      rebuildMetadata(process.host, { cluster: CLUSTER, chains, routing, kv, doubt: refuse }),
-    );
+    const rebuilt = await world.run(rebuildMetadata(process.host, { cluster: CLUSTER, chains, routing, kv, doubt }));
     for (const node of cluster.metas) node.start();
     await cluster.healthy();
     return rebuilt;
@@ -112,6 +111,26 @@ test("a file in the trash keeps its chunks", async () => {
   expect(await rebuildMeta()).toMatchObject({ trimmed: 0, orphans: 0 });
   await world.advance(3000);
   expect(chunksWithData(cluster)).toBe(3 * 3);
+});
+
+test("deletes free a disk that has no room for the rebuild's checkpoint, and a second rebuild knows of them", async () => {
+  const { world, cluster, connect, cutPower, rebuildMeta } = await rig({ mirror: { pieceBytes: 64 * KiB } });
+  const { files } = await connect();
+  await world.run(async () => {
+    for (let i = 0; i < 600; i++) await files.symlink("x".repeat(4000), `/link-${i}`);
+    await files.writeFile("/big", filled(48 * KiB, 1));
+    await world.sleep(3000);
+  });
+  // The simulated disks' own reserve is far smaller than a real one.
+  const room = vi.spyOn(Replica.prototype, "room", "get").mockReturnValue(0);
+  onTestFinished(() => room.mockRestore());
+  cutPower();
+  const rebuilt = await rebuildMeta();
+  await world.run((await connect()).files.rm("/big"));
+  await cluster.until(() => chunksWithData(cluster) === 0, 20_000);
+  expect(rebuilt.uncopied).toMatchObject({ code: "NoSpace" });
+  cutPower();
+  await expect(rebuildMeta()).rejects.toThrow(/doubt: .*since the last rebuild/);
 });
 
 test("a clean stop loses nothing", async () => {

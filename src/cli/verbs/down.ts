@@ -1,5 +1,5 @@
 import { expectFault, Fault } from "../../core/errors.ts";
-import { unshipped } from "../../meta/mirror.ts";
+import { isCopyBehind } from "../../meta/mirror.ts";
 import { withHost } from "../admin.ts";
 import { ClusterDir, type DirFlags } from "../cluster-dir.ts";
 import { kvDir } from "../job.ts";
@@ -15,7 +15,7 @@ export async function run(flags: DirFlags): Promise<void> {
   }
   const wasRunning = await dir.exclusively(async () => {
     const stopped = await takeDown(dir, plan);
-    if (stopped) await warnIfUnshipped(dir).catch(expectFault);
+    await warnIfUnshipped(dir).catch(expectFault);
     return stopped;
   });
   say(wasRunning ? `Stopped the cluster in ${dir.path}.` : `The cluster in ${dir.path} was not running.`);
@@ -26,6 +26,6 @@ async function warnIfUnshipped(dir: ClusterDir): Promise<void> {
   const path = kvDir(dir.path, "meta");
   if (!hasData(path)) return;
   const kv = await openStore(path);
-  if ((await withHost((host) => unshipped(host, kv)).finally(() => kv.close())) === 0) return;
+  if (!(await withHost((host) => isCopyBehind(host, kv)).finally(() => kv.close()))) return;
   warn(`the latest changes are in ${path} alone; the next ${dir.command("up")} adds them to its second copy`);
 }

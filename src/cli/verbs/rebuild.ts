@@ -85,12 +85,13 @@ async function rebuild(host: SystemHost, dir: ClusterDir, given: readonly DiskPl
 
   // Clients know files and lengths that the rebuilt store may not, so none may reach the chains again.
   dir.writeClusterFile(plan);
-  const { at, trimmed, orphans } = await rebuildMeta(host, dir, plan, doubt);
+  const { at, trimmed, orphans, uncopied } = await rebuildMeta(host, dir, plan, doubt);
   finishRebuild(kvDir(dir.path, "meta"));
   say(`Rebuilt the metadata, with every change up to ${new Date(at).toISOString()}. Any later one is lost.`);
   if (trimmed > 0) say(`Bytes past the recovered length will be cut from ${plural(trimmed, "file")}.`);
   if (orphans > 0) say(`The chunks of ${plural(orphans, "file")} with no record will be removed.`);
   say(`All sessions have ended, and ${dir.clusterFile} has a new secret: copy it to any other machines again.`);
+  if (uncopied) warn(`the metadata has no second copy until "catena status" stops saying so: ${uncopied.message}`);
 }
 
 async function stopCluster(dir: ClusterDir, plan: Plan): Promise<void> {
