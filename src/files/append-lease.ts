@@ -4,6 +4,7 @@ import { expectFault } from "../core/errors.ts";
 import { watchLease } from "../protocol/locks.ts";
 import type { Inode } from "../protocol/meta.ts";
 import type { FileContext } from "./context.ts";
+import { DOUBT_MS } from "./meta-client.ts";
 
 /** A holder has this long before it looks for rivals, so that a handover is shared by many appends. */
 const TENURE_MS = 10;
@@ -37,6 +38,7 @@ export class AppendLease {
   #appends = 0;
   /** The bytes so far of an append that may have more to come. */
   #unfinished = 0;
+  #doubtEnds = Number.NEGATIVE_INFINITY;
 
   constructor(context: FileContext, inode: number, writer: Appender) {
     this.#context = context;
@@ -50,7 +52,16 @@ export class AppendLease {
 
   /** The service still has this handle in the queue, or may have. */
   get owesCommit(): boolean {
-    return !this.wanted && this.standing !== undefined;
+    return !this.wanted && (this.standing !== undefined || this.inDoubt);
+  }
+
+  get inDoubt(): boolean {
+    return this.#context.link.host.clock.now() < this.#doubtEnds;
+  }
+
+  /** A commit that asked for the lease got no answer. It could arrive after one that gives the lease up. */
+  doubt(): void {
+    this.#doubtEnds = this.#context.link.host.clock.now() + DOUBT_MS;
   }
 
   /** Within a turn. Afterwards nothing is pending, and the committed length is the file's end. */

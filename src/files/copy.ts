@@ -18,11 +18,14 @@ export async function copyRange(pool: BufferPool, from: Position, to: Position, 
   const data = sparse ? await from.handle.seek(from.offset, "data", limit) : from.offset;
   const hole = data - from.offset;
   if (hole > 0) {
-    if (to.offset < to.handle.length) await to.handle.punch(to.offset, hole);
+    // The length that is known here may be out of date. A seek asks.
+    const filled = await to.handle.seek(to.offset, "data", to.offset + hole);
+    if (filled < Math.min(to.offset + hole, to.handle.length)) await to.handle.punch(to.offset, hole);
     await to.handle.extend(to.offset + hole);
   }
   const most = Math.min(limit, data + MOST_BYTES);
-  const end = sparse ? await from.handle.seek(data, "hole", most) : most;
+  // At least a byte, or data that was punched just now would pass for the end.
+  const end = sparse ? Math.min(most, Math.max(data + 1, await from.handle.seek(data, "hole", most))) : most;
   let at = data;
   const buffer = pool.take(PIECE_BYTES);
   try {

@@ -4,6 +4,7 @@ import type { Inode } from "../protocol/meta.ts";
 import type { FileContext } from "./context.ts";
 import type { Handle } from "./handle.ts";
 import { sameOwner, withLock, withoutRange } from "./lock-ranges.ts";
+import { DOUBT_MS, isInDoubt } from "./meta-client.ts";
 import { Turns } from "./turns.ts";
 
 /** How soon the service is told again, after a request whose outcome stayed unknown. */
@@ -29,6 +30,9 @@ export class FileLocks {
   /** Set while `#locks` holds any that the service has taken away. */
   #loss: Fault | undefined;
   #busy = 0;
+  #repairDue = false;
+  /** Until then a request that got no answer could arrive. The service can tell it is late only while there are locks. */
+  #doubtEnds = Number.NEGATIVE_INFINITY;
 
   constructor(context: FileContext, file: LockedFile) {
     this.#context = context;
@@ -132,15 +136,20 @@ export class FileLocks {
     if (this.#loss) throw this.#loss;
     checkLockCount(locks.length + waits.length);
     const { id } = this.#file;
+    const { meta, session, link } = this.#context;
     try {
+      await session.fence();
       const request = { inode: id, holding: this.#locks.length > 0, locks, waits };
-      const inode = await this.#context.meta.mutate(setLocks, request, id);
+      const inode = await meta.mutate(setLocks, request, id);
       this.#locks = locks;
       this.#waits = waits;
       return inode;
     } catch (error) {
       if (isFault(error, "SessionExpired")) this.#lose(error);
-      if (isFault(error, "Unavailable") || isFault(error, "OutcomeUnknown")) this.#repairSoon();
+      if (isInDoubt(error)) {
+        this.#doubtEnds = link.host.clock.now() + DOUBT_MS;
+        this.#repairSoon();
+      }
       throw error;
     }
   }
@@ -156,10 +165,18 @@ export class FileLocks {
 
   /** Renewals would keep a lock that no one believes in for good, so this must get through in the end. */
   #repairSoon(): void {
+    if (this.#repairDue) return;
+    const { clock } = this.#context.link.host;
+    const repair = async (): Promise<void> => {
+      this.#repairDue = false;
+      await this.#restate();
+      if (clock.now() < this.#doubtEnds) this.#repairSoon();
+    };
+    this.#repairDue = true;
     this.#busy++;
-    this.#context.link.host.clock.after(REPAIR_MS, () => {
+    clock.after(REPAIR_MS, () => {
       this.#busy--;
-      void this.#inTurn(() => this.#restate()).catch(expectFault);
+      void this.#inTurn(repair).catch(expectFault);
     });
   }
 

@@ -36,16 +36,23 @@ export class Locks {
 
   /**
    * Takes or converts a lock. The handle then shows all that earlier holders wrote, and the stamp says whether cached
-   * pages do. With `patience` it waits until that is aborted. Without, it fails with `WouldBlock`.
+   * pages do. With `patience` it waits until that is aborted. Without, it fails with `WouldBlock`, and tries
+   * again only while it is `awaited`.
    */
-  async take(handle: Handle, lock: Lock, patience?: AbortSignal): Promise<ContentStamp | undefined> {
+  async take(
+    handle: Handle,
+    lock: Lock,
+    patience?: AbortSignal,
+    awaited = () => true,
+  ): Promise<ContentStamp | undefined> {
     const inode = await this.#of(handle.id)
       .take(handle, lock)
       .catch((error) => {
         if (!isFault(error, "WouldBlock")) throw error;
-        return patience ? this.#wait(handle, lock, patience) : this.#tryAgain(handle, lock, error);
+        return patience ? this.#wait(handle, lock, patience) : this.#tryAgain(handle, lock, error, awaited);
       });
     const file = this.#files.get(handle.id);
+    if (file) file.locked = true;
     if (file === undefined || inode === undefined || !isFile(inode)) return undefined;
     const stamp = file.stamp(inode, 0);
     await file.absorb(inode);
@@ -74,13 +81,15 @@ export class Locks {
   }
 
   /** Not for a part of a file: databases try those all the time, and unlock them explicitly. */
-  async #tryAgain(handle: Handle, lock: Lock, refusal: Fault): Promise<Inode | undefined> {
+  async #tryAgain(handle: Handle, lock: Lock, refusal: Fault, awaited: () => boolean): Promise<Inode | undefined> {
     if (lock.end !== LAST_BYTE || this.#locked.get(handle.id)?.blocks(lock)) throw refusal;
     const { clock } = this.#context.link.host;
     const backoff = new Backoff(clock);
     for (const until = clock.now() + GRACE_MS; clock.now() < until;) {
       await backoff.pause();
-      if ((await this.test(handle, lock)) === undefined) return this.#of(handle.id).take(handle, lock);
+      const free = (await this.test(handle, lock)) === undefined;
+      // A killed program's close may have come and gone, and nothing else would end the lock.
+      if (free && awaited()) return this.#of(handle.id).take(handle, lock);
     }
     throw refusal;
   }
@@ -118,10 +127,15 @@ export class Locks {
       return new FileLocks(this.#context, {
         id,
         flush: async (exclusive) => {
-          if (exclusive) await this.#context.pages?.writeBack(id);
-          await this.#files.get(id)?.flush();
+          try {
+            if (exclusive) await this.#context.pages?.writeBack(id);
+          } finally {
+            await this.#files.get(id)?.flush();
+          }
         },
         onIdle: () => {
+          const file = this.#files.get(id);
+          if (file) file.locked = false;
           this.#locked.delete(id);
           session.forget();
         },

@@ -1,7 +1,7 @@
 import type { ClusterLink } from "../chain/link.ts";
 import type { ByteString } from "../core/bytes.ts";
 import { Fault, isFault, isRetryable, must } from "../core/errors.ts";
-import { retry } from "../core/retry.ts";
+import { DEFAULT_PATIENCE_MS, retry } from "../core/retry.ts";
 import { rendezvous } from "../placement/rendezvous.ts";
 import { type RequestId, renew, SESSION_ID_LENGTH } from "../protocol/meta.ts";
 import type { RoutedNode } from "../protocol/routing.ts";
@@ -14,6 +14,8 @@ const LONGEST_TIMEOUT_MS = 10_000;
 const CLOCK_READING_MS = 600_000;
 /** How long the files of a service that failed this client go to others. */
 const SHUN_MS = 30_000;
+/** For this long a stray copy of a change may still take effect. Then the service refuses it as too old. */
+export const DOUBT_MS = 4 * DEFAULT_PATIENCE_MS;
 
 /**
  * Calls whichever metadata service answers. It stays with one until that fails. A call with a `home`, which is an
@@ -127,6 +129,11 @@ export class MetaClient {
     const up = all.filter(({ state }) => state === "up");
     return up.length > 0 ? up : all;
   }
+}
+
+/** Whether a change that failed in this way may have been made, or may yet be. */
+export function isInDoubt(error: unknown): boolean {
+  return isFault(error, "Unavailable") || isFault(error, "OutcomeUnknown");
 }
 
 export function closedClient(): Fault {

@@ -23,6 +23,8 @@ export class OpenFile {
   users = 0;
   /** Session handles that keep the file alive without a name. */
   readonly holds: number[] = [];
+  /** Whether this client has locks on it, or believes so. */
+  locked = false;
   /** As last heard from the service. Present once the file has been opened. */
   committed: FileInode | undefined;
 
@@ -77,7 +79,8 @@ export class OpenFile {
    */
   stamp(inode: FileInode, added: number): ContentStamp | undefined {
     const { generation, contentVersion, writers } = inode.file;
-    const open = added + (this.writer?.state === "open" ? 1 : 0);
+    // A generation that the writer has not heard of may be the one that ended its handle.
+    const open = added + (this.writer?.state === "open" && this.writer.reconciled >= generation ? 1 : 0);
     if (writers > open && writers > open + this.#context.session.finishedWriters(inode.id)) return undefined;
     const sum = generation + contentVersion + writers;
     return { before: sum - added, after: sum };
@@ -135,6 +138,8 @@ export class OpenFile {
 
   async truncate(length: number): Promise<FileInode> {
     await this.awaitWriter();
+    // No fence stops a truncate without a handle, and a writer that has failed may have lost its lock too.
+    if (this.locked && this.#writer?.hasHandles) this.#writer.check();
     if (this.#writer?.state === "open") await this.#writer.truncate(length);
     else
       await this.absorb(

@@ -1,8 +1,8 @@
 import { every, type Timer } from "../core/clock.ts";
-import { expectFault, isFault } from "../core/errors.ts";
+import { expectFault, Fault } from "../core/errors.ts";
 import { MAX_LIST_LENGTH, release, SESSION_RENEW_MS } from "../protocol/meta.ts";
 import type { Host } from "../sys/host.ts";
-import type { MetaClient } from "./meta-client.ts";
+import { isInDoubt, type MetaClient } from "./meta-client.ts";
 import { SharedRuns } from "./turns.ts";
 
 /** Releases gather for this long, so that they do not take a disk flush from each create. */
@@ -28,6 +28,8 @@ export class Session {
   readonly #releasing = new SharedRuns(() => this.#sendReleases());
   /** What the handles that are being abandoned still wait for. */
   readonly #lastCommits = new Set<Promise<void>>();
+  /** Abandoned handles whose release has been put off. */
+  readonly #unfenced = new Set<number>();
   #unsent: Release[] = [];
   #lastHandle = 0;
   #handleCount = 0;
@@ -43,12 +45,13 @@ export class Session {
 
   /** Gives `request` a new handle. If it succeeds, the caller must `release` or `forget` that handle. */
   async acquire<T>(request: (handle: number) => Promise<T>): Promise<[handle: number, reply: T]> {
+    if (this.#unfenced.size > 0) await this.fence();
     const handle = ++this.#lastHandle;
     this.keep();
     try {
       return [handle, await request(handle)];
     } catch (error) {
-      if (isFault(error, "Unavailable") || isFault(error, "OutcomeUnknown")) this.release(handle);
+      if (isInDoubt(error)) this.release(handle);
       else this.forget();
       throw error;
     }
@@ -80,6 +83,15 @@ export class Session {
     this.#lastCommits.delete(lastCommit);
     this.#unsent.push({ handle, abandoned: true });
     await this.#releasing.run();
+  }
+
+  /** Precedes whatever lets another writer in. Fails while an abandoned handle's late writes could still land. */
+  async fence(): Promise<void> {
+    const handles = [...this.#unfenced];
+    if (handles.length > 0) await this.#releasing.run();
+    if (handles.some((handle) => this.#unfenced.has(handle))) {
+      throw new Fault("Unavailable", "the metadata service cannot be reached to shut out a failed writer");
+    }
   }
 
   /** How many of this file's writers are handles that this client has finished with, and surely not yet released. */
@@ -132,10 +144,12 @@ export class Session {
           // Renewals would keep these alive for good, so they must get through in the end.
           this.#host.metrics.count("release_put_off");
           this.#unsent = this.#unsent.concat(handles.map(({ handle, abandoned }) => ({ handle, abandoned })));
+          for (const { handle, abandoned } of this.#unsent) if (abandoned) this.#unfenced.add(handle);
           this.#releaseSoon();
           return;
         }
       }
+      for (const { handle } of handles) this.#unfenced.delete(handle);
       this.#handleCount -= handles.length;
     }
   }

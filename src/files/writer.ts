@@ -10,6 +10,7 @@ import type { Batch } from "./batch.ts";
 import type { FileContext } from "./context.ts";
 import { catchUpInode, expectFile, type FileInode, type Stripe } from "./file-state.ts";
 import { punchChanges, type Range } from "./holes.ts";
+import { isInDoubt } from "./meta-client.ts";
 import { SharedRuns, Turns } from "./turns.ts";
 import { WriteBehind } from "./write-behind.ts";
 
@@ -76,6 +77,10 @@ export class Writer {
 
   get active(): boolean {
     return this.state === "open" || this.state === "closing";
+  }
+
+  get hasHandles(): boolean {
+    return this.#users > 0;
   }
 
   get leftHole(): boolean {
@@ -343,9 +348,11 @@ export class Writer {
       const reply = await this.#context.meta.mutate(meta.sync, request, this.#inode.id);
       this.#learn(reply);
       if (this.#lease) this.#lease.standing = reply.lease;
+      if (this.#lease?.inDoubt) this.#commitSoon();
     } catch (error) {
       // A commit can be made again later, unless the handle itself is gone.
-      if (isFault(error, "Unavailable") || isFault(error, "OutcomeUnknown")) {
+      if (isInDoubt(error)) {
+        if (asks.append) this.#lease?.doubt();
         this.#commitSoon();
         throw error;
       }

@@ -102,7 +102,11 @@ export class Channel {
 
   /** As `expireAttributes`, and drops a file's pages too. Never await it for a page that the request in hand locks. */
   async dropPages(file: number, offset = 0, length = 0): Promise<void> {
-    if (this.isOpen) await this.#dropper.drop(file, offset, length);
+    const drop = async (): Promise<void> => {
+      if (this.isOpen) await this.#dropper.drop(file, offset, length);
+    };
+    // If its process has died, another is started.
+    await drop().catch(drop);
   }
 
   /** Makes the kernel ask for a node's attributes again. It leaves the pages alone, and so waits for no request. */

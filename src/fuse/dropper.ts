@@ -18,6 +18,24 @@ const ioctl = libc.declare("int ioctl(int fd, unsigned long request, void *argum
 
 const cannotDrop = (cause: string): Fault => new Fault("Internal", `cannot drop the kernel's cached pages: ${cause}`);
 
+/** Takes over `device`. */
+function spawnWith(device: number): ChildProcess {
+  try {
+    return spawn(process.execPath, [MAIN], {
+      cwd: "/",
+      // A signal to the mount's group must not take both.
+      detached: true,
+      env: { ...process.env, NODE_OPTIONS: "", UV_THREADPOOL_SIZE: String(THREADS) },
+      stdio: ["ignore", "ignore", "inherit", device, "ipc"],
+    });
+  } catch (error) {
+    // Some failures, such as ENOMEM, are thrown and not sent as events.
+    throw cannotDrop((error as Error).message);
+  } finally {
+    closeSync(device);
+  }
+}
+
 export class Dropper {
   readonly #device: number;
   readonly #underWay = new Map<number, PromiseWithResolvers<void>>();
@@ -44,15 +62,7 @@ export class Dropper {
   }
 
   #start(): ChildProcess {
-    const device = this.#clone();
-    const child = spawn(process.execPath, [MAIN], {
-      cwd: "/",
-      // A signal to the mount's group must not take both.
-      detached: true,
-      env: { ...process.env, NODE_OPTIONS: "", UV_THREADPOOL_SIZE: String(THREADS) },
-      stdio: ["ignore", "ignore", "inherit", device, "ipc"],
-    });
-    closeSync(device);
+    const child = spawnWith(this.#clone());
     const end = (cause: string): void => {
       if (this.#child !== child) return;
       this.#child = undefined;

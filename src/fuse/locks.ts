@@ -20,7 +20,8 @@ export async function setlk(context: Context, openFiles: OpenFiles, request: Req
     await files.locks.give(handle, lock);
   } else {
     if (lock.family === "fcntl") openFiles.everLocked.add(node);
-    const stamp = await files.locks.take(handle, lock, request.wait ? channel.interruption(header) : undefined);
+    const patience = request.wait ? channel.interruption(header) : undefined;
+    const stamp = await files.locks.take(handle, lock, patience, () => channel.isAwaited(header));
     await openFiles.pages.refresh(handle.id, node, stamp);
   }
   channel.reply(header);

@@ -1,6 +1,7 @@
 import * as fc from "fast-check";
 import { describe, expect, test } from "vitest";
 import { Fault, isFault } from "../../src/core/errors.ts";
+import { copyRange } from "../../src/files/copy.ts";
 import { LAST_BYTE, type Lock, MAX_LOCKS } from "../../src/protocol/locks.ts";
 import { SESSION_EXPIRY_MS } from "../../src/protocol/meta.ts";
 import { CHUNK, create, readAll, simulate } from "./rig.ts";
@@ -26,6 +27,18 @@ async function share(rig, count: number, options = {}) {
     members.push({ ...member, locks: member.client.locks, handle: await create(member, "f", options) });
   }
   return members;
+}
+
+/** Fails the next call of a method as if patience had run out. The function returned delivers it after all. */
+function strand({ link: { caller } }, name: string) {
+  const { call } = caller;
+  let stranded: unknown[];
+  caller.call = (...args) => {
+    if (args[1].name !== name) return call(...args);
+    [caller.call, stranded] = [call, args];
+    return Promise.reject(new Fault("Unavailable", "away"));
+  };
+  return () => call(...stranded);
 }
 
 describe("locks", () => {
@@ -141,6 +154,77 @@ describe("locks", () => {
     expect(rig.world.now - began).toBeLessThan(3000);
   });
 
+  scenario("a holder that lost its lock cannot truncate what the next one wrote", async (rig) => {
+    const [old, next] = await share(rig, 2);
+    await old.locks.take(old.handle, lock());
+    old.process.pause();
+    await next.locks.take(next.handle, lock(), forever());
+    await next.handle.write(0, text("kept"));
+    await next.handle.close();
+    old.process.resume();
+    const { id } = old.handle;
+    // The first try ends the writer. A mount does not say which descriptor truncates.
+    for (let i = 0; i < 2; i++)
+      await expect(old.client.truncate(id, 0)).rejects.toMatchObject({ code: "SessionExpired" });
+    expect(String(await readAll(next, id))).toBe("kept");
+    await old.handle.close().catch(() => {});
+    await old.client.truncate(id, 0);
+  });
+
+  scenario("a lock moves on only after its holder's writes, even if pages cannot be written back", async (rig) => {
+    const [holder, next] = await share(rig, 2);
+    holder.client.cacheIn({ writeBack: () => Promise.reject(new Fault("Internal", "no dropper")), beforeLength() {} });
+    await holder.locks.take(holder.handle, lock());
+    await holder.handle.write(0, text("data"));
+    await expect(holder.locks.give(holder.handle, lock())).rejects.toMatchObject({ code: "Internal" });
+    await next.locks.take(next.handle, lock());
+    expect(next.handle.length).toBe(4);
+  });
+
+  scenario("a lock moves on only after a failed writer is fenced, even if that is put off", async (rig) => {
+    const [holder, next] = await share(rig, 2);
+    await holder.locks.take(holder.handle, lock());
+    holder.failNext("update", new Fault("Unavailable", "away"));
+    holder.failNext("release", new Fault("Unavailable", "away"), 20);
+    await holder.handle.write(0, text("late"));
+    await expect(holder.locks.give(holder.handle, lock())).rejects.toMatchObject({ code: "Unavailable" });
+    await next.locks.take(next.handle, lock(), forever());
+    expect(next.handle.inode.file.writers).toBe(1);
+  });
+
+  scenario("a try that its program has left takes no lock", async (rig) => {
+    const [holder, killed] = await share(rig, 2);
+    await holder.locks.take(holder.handle, lock());
+    const letGo = killed.hold("testLock");
+    let awaited = true;
+    const tried = killed.locks.take(killed.handle, lock(), undefined, () => awaited).catch(() => {});
+    await rig.world.sleep(600);
+    awaited = false;
+    await killed.handle.close();
+    await holder.locks.give(holder.handle, lock());
+    letGo();
+    await tried;
+    await holder.locks.take(holder.handle, lock());
+  });
+
+  scenario("a request that arrives after its client gave up on it leaves no lock", async (rig) => {
+    const [member, other] = await share(rig, 2);
+    const arrive = strand(member, "setLocks");
+    await expect(member.locks.take(member.handle, lock())).rejects.toMatchObject({ code: "Unavailable" });
+    await rig.world.sleep(10_000);
+    await arrive();
+    await rig.world.sleep(2000);
+    await other.locks.take(other.handle, lock());
+  });
+
+  scenario("an expired writer is not taken for one that is open elsewhere", async (rig) => {
+    const [away] = await share(rig, 2);
+    away.process.pause();
+    await rig.world.sleep(SESSION_EXPIRY_MS + 5000);
+    away.process.resume();
+    expect(await away.locks.take(away.handle, lock())).toBeUndefined();
+  });
+
   scenario("a try succeeds although the holder's close is still on its way", async (rig) => {
     const [holder, other] = await share(rig, 2);
     await holder.locks.take(holder.handle, lock({ family: "flock" }));
@@ -203,6 +287,18 @@ describe("appends", () => {
     expect(rig.world.metrics.counts.has("append_waited")).toBe(false);
   });
 
+  scenario("a request that arrives after its client gave up on it leaves no lease", async (rig) => {
+    const [member, other] = await share(rig, 2);
+    const arrive = strand(member, "sync");
+    await expect(member.handle.append(text("a"), false)).rejects.toMatchObject({ code: "Unavailable" });
+    await rig.world.sleep(10_000);
+    await arrive();
+    await rig.world.sleep(10_000);
+    void other.handle.append(text("b"), false);
+    await rig.world.sleep(100);
+    expect(other.handle.length).toBe(1);
+  });
+
   scenario("no length ends within an append", async (rig) => {
     const [member, other] = [await rig.join({ writeDelayMs: 500, reportDelayMs: 10 }), await rig.join()];
     const handle = await create(member, "f");
@@ -236,6 +332,27 @@ describe("holes", () => {
     await other.handle.sync();
     await member.handle.extend(15);
     expect(member.handle.length).toBe(21);
+  });
+
+  scenario("a copied hole replaces what another client has added since the open", async (rig) => {
+    const [member, other] = await share(rig, 2);
+    const source = await create(member, "source");
+    await source.extend(10);
+    await other.handle.write(0, text("old"));
+    await other.handle.close();
+    await copyRange(member.link.host.pool, { handle: source, offset: 0 }, { handle: member.handle, offset: 0 }, 10);
+    expect(await readAll(other, other.handle.id)).toEqual(Buffer.alloc(10));
+  });
+
+  scenario("a punch in the source does not end a copy early", async (rig) => {
+    const [member, other] = await share(rig, 2);
+    await other.handle.write(0, text("data"));
+    await other.handle.extend(2 * CHUNK);
+    const [source, sink] = [await create(member, "f"), await create(member, "sink")];
+    const seek = source.seek.bind(source);
+    source.seek = (...args) => seek(...args).finally(() => other.handle.punch(0, CHUNK));
+    const [from, to] = [source, sink].map((handle) => ({ handle, offset: 0 }));
+    expect(await copyRange(member.link.host.pool, from, to, 2 * CHUNK)).toBeGreaterThan(0);
   });
 });
 

@@ -93,6 +93,17 @@ test.each(
               flock(fd, LOCK_UN)
       join(*[fork(lambda: count(view, mapped)) for view in [A, B] for mapped in [False, True]])
       same(get(A + "/f"), struct.pack("q", 100) + b"x" * 100)`,
+    "a lock is granted although the process that drops pages is killed at work": `
+      def droppers():
+          for pid in filter(str.isdigit, os.listdir("/proc")):
+              try:
+                  parent = get(f"/proc/{pid}/stat").rsplit(b")", 1)[1].split()[1].decode()
+                  if b"dropper-main" in get(f"/proc/{pid}/cmdline") and os.path.dirname(A).encode() in get(f"/proc/{parent}/cmdline").split(b"\\0"): yield int(pid)
+              except OSError: pass
+      a, b = rw(A + "/f"), rw(B + "/f")
+      flock(a, LOCK_SH); dropper, = droppers()
+      os.kill(dropper, signal.SIGSTOP); threading.Timer(0.5, os.kill, [dropper, signal.SIGKILL]).start()
+      flock(a, LOCK_EX)`,
     "SQLite loses no row to writers on two mounts": `
       import sqlite3
       def connect(view): return sqlite3.connect(view + "/db", timeout=120, isolation_level=None)
