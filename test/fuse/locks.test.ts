@@ -104,6 +104,12 @@ test.each(
       flock(a, LOCK_SH); dropper, = droppers()
       os.kill(dropper, signal.SIGSTOP); threading.Timer(0.5, os.kill, [dropper, signal.SIGKILL]).start()
       flock(a, LOCK_EX)`,
+    "a lock and an fstat show a new length to calls that never ask for it": `
+      a, b, (out, into) = rw(A + "/f"), rw(B + "/f"), os.pipe()
+      for i in range(3):
+          flock(b, LOCK_EX); os.write(b, b"%d" % i * 5000); flock(b, LOCK_UN)
+          flock(a, LOCK_SH); os.fstat(a); same(os.sendfile(into, a, 5000 * i, 9000), 5000); flock(a, LOCK_UN)
+          same(os.read(out, 9000), b"%d" % i * 5000)`,
     "SQLite loses no row to writers on two mounts": `
       import sqlite3
       def connect(view): return sqlite3.connect(view + "/db", timeout=120, isolation_level=None)
