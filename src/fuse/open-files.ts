@@ -75,6 +75,7 @@ export class OpenFiles {
         this.#close(handle);
         throw stalePath();
       }
+      await this.pages.beforeLength(inode.id, inode.length);
       await channel.expireAttributes(inode.id);
       node.changedAt = undefined;
     }

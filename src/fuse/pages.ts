@@ -37,7 +37,10 @@ export class Pages implements PageCache {
     if (length < (this.#tails.get(node) ?? Number.POSITIVE_INFINITY)) this.#tails.set(node, length);
   }
 
-  /** The kernel takes a new length first and drops its pages second. A reader in between would get the tail's zeros. */
+  /**
+   * The kernel takes a new length first and drops its pages second. A reader in between would get the tail's zeros.
+   * But it also ignores attributes that it asked for before a drop. So opens and locks leave no outgrown tail behind.
+   */
   beforeLength(inode: number, length: number): Promise<void> | undefined {
     const node = this.#context.nodes.get(inode);
     if (node === undefined) return undefined;
@@ -55,17 +58,24 @@ export class Pages implements PageCache {
   async refresh(inode: number, node: Node, stamp: ContentStamp | undefined): Promise<void> {
     if (node.pages === stamp?.before && stamp !== undefined) return;
     distrustPages(node);
-    await this.#context.channel.dropPages(inode);
+    const drop = this.#context.channel.dropPages(inode);
+    if (this.#tails.has(node)) void this.#endTail(inode, node, drop);
+    await drop;
     if (node.droppedBy === 0) node.pages = stamp?.after ?? Number.NaN;
   }
 
   #dropTail(inode: number, node: Node): Promise<void> | undefined {
-    const { host, channel } = this.#context;
     const tail = this.#tails.get(node);
     if (tail === undefined) return this.#dropping.get(node);
+    return this.#endTail(inode, node, this.#context.channel.dropPages(inode, tail));
+  }
+
+  /** For a `drop` that takes the tail with it. */
+  #endTail(inode: number, node: Node, drop: Promise<void>): Promise<void> {
+    const { clock, log } = this.#context.host;
     this.#tails.delete(node);
-    const drop = channel.dropPages(inode, tail).catch((error) => host.log.warn({ inode }, expectFault(error).message));
-    const dropping = within(host.clock, PATIENCE_MS, drop).then(() => {
+    const ended = drop.catch((error) => log.warn({ inode }, expectFault(error).message));
+    const dropping = within(clock, PATIENCE_MS, ended).then(() => {
       if (this.#dropping.get(node) === dropping) this.#dropping.delete(node);
     });
     this.#dropping.set(node, dropping);

@@ -75,6 +75,13 @@ test.each(
       memory = mmap.mmap(fd, 3); memory[0] = ord("x"); os.write(fd, b"def")
       same((os.pread(fd, 10, 0), memory[:], get(A + "/f")), (b"xbcdef", b"xbc", b"xbcdef"))
       put(B + "/f", b"g", "ab"); same(os.pread(fd, 10, 6), b"g")`,
+    "the first call after an open sees the end of a file whose last page was cached": `
+      out, into = os.pipe(); put(A + "/f", b"x"); size = 1
+      at_end, spliced = lambda fd: os.lseek(fd, 0, os.SEEK_END), lambda fd: os.sendfile(into, fd, 0, 9000)
+      for pause in [0, 1.1]:
+          for flags, end in [(os.O_WRONLY, at_end), (os.O_RDONLY, at_end), (os.O_RDONLY, spliced)]:
+              get(A + "/f"); put(B + "/f", b"x", "ab"); size += 1; time.sleep(pause)
+              fd = os.open(A + "/f", flags); same(end(fd), size); os.close(fd)`,
     "O_DIRECT writes and appends agree with the cache": `
       block = mmap.mmap(-1, 3 * M); block[:] = os.urandom(3 * M)
       put(A + "/f", b"x" * 8192); cached = rw(A + "/f"); os.read(cached, 8192)

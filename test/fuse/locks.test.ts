@@ -104,12 +104,13 @@ test.each(
       flock(a, LOCK_SH); dropper, = droppers()
       os.kill(dropper, signal.SIGSTOP); threading.Timer(0.5, os.kill, [dropper, signal.SIGKILL]).start()
       flock(a, LOCK_EX)`,
-    "a lock and an fstat show a new length to calls that never ask for it": `
+    "the first call after a lock sees the end of a file whose last page was cached": `
       a, b, (out, into) = rw(A + "/f"), rw(B + "/f"), os.pipe()
-      for i in range(3):
-          flock(b, LOCK_EX); os.write(b, b"%d" % i * 5000); flock(b, LOCK_UN)
-          flock(a, LOCK_SH); os.fstat(a); same(os.sendfile(into, a, 5000 * i, 9000), 5000); flock(a, LOCK_UN)
-          same(os.read(out, 9000), b"%d" % i * 5000)`,
+      ends = [lambda: os.lseek(a, 0, os.SEEK_END), lambda: len(os.pread(a, 9000, 0)),
+              lambda: os.fstat(a) and os.sendfile(into, a, 0, 9000)]
+      for i, end in enumerate(ends * 2):
+          flock(b, LOCK_EX); os.write(b, b"x" * 100); flock(b, LOCK_UN)
+          flock(a, LOCK_SH); same(end(), 100 * i + 100); os.pread(a, 9000, 0); flock(a, LOCK_UN)`,
     "SQLite loses no row to writers on two mounts": `
       import sqlite3
       def connect(view): return sqlite3.connect(view + "/db", timeout=120, isolation_level=None)
