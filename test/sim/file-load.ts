@@ -25,7 +25,7 @@ interface OwnFile {
   moves: number;
 }
 
-function excuse(error: unknown): void {
+export function excuse(error: unknown): void {
   const fault = expectFault(error);
   if (!EXCUSED.has(fault.code)) throw new Error(`${fault.code}: ${fault.message}`);
 }
@@ -68,7 +68,7 @@ export class FileLoad {
   }
 
   async removeAll(files: Cluster): Promise<void> {
-    for await (const { path } of files.readdir("/")) await files.rm(path);
+    for await (const { path } of files.readdir("/")) await files.rm(path, { recursive: true });
   }
 
   /** The length follows from the stamp, so a reader knows a whole checkpoint when it sees one. */
