@@ -1,7 +1,7 @@
 /** System calls by path, for a model test to make on any directory. Each gives what it saw, or throws an errno. */
 import { createHash } from "node:crypto";
 import * as fs from "node:fs";
-import { checked, declare, errnoName } from "../../src/sys/libc.ts";
+import { checked, declare, ERRNO, errnoName } from "../../src/sys/libc.ts";
 import type { SeededRandom } from "../sim/random.ts";
 
 const { O_APPEND, O_CREAT, O_EXCL, O_RDONLY, O_RDWR, O_TRUNC, O_WRONLY } = fs.constants;
@@ -13,7 +13,9 @@ const FALLOCATE_MODES = [0, 1, 3, 16, 17];
 function native(prototype: string) {
   const call = declare(prototype);
   return (...args) => {
-    const result = checked(call(...args));
+    let result = checked(call(...args));
+    // These may be V8's doing: see `checked`. A call that failed changed nothing, so it can be made again.
+    if (result === -ERRNO.EIO || result === -ERRNO.EAGAIN) result = checked(call(...args));
     if (result < 0) throw Object.assign(new Error(prototype), { code: errnoName(result) });
     return result;
   };
