@@ -1,7 +1,8 @@
 /** One seed: a cluster of its own shape, a workload, a storm of faults, and then the checks. */
 import assert from "node:assert/strict";
 import { KiB, MiB } from "../../src/core/bytes.ts";
-import { auditBlocks, checkReplicasAgree, chunksWithData, isSettled } from "./checks.ts";
+import { auditNamespace, isAtRest } from "../meta/audit.ts";
+import { auditBlocks, checkMirror, checkReplicasAgree, chunksWithData, isSettled } from "./checks.ts";
 import { ChunkLoad } from "./chunk-load.ts";
 import { type Shape, SimCluster } from "./cluster.ts";
 import { FileLoad } from "./file-load.ts";
@@ -9,6 +10,7 @@ import { History } from "./history.ts";
 import { LockLoad } from "./lock-load.ts";
 import { Nemesis, SESSION_EXPIRY_MS } from "./nemesis.ts";
 import type { SeededRandom } from "./random.ts";
+import { TreeLoad } from "./tree-load.ts";
 import { Workers } from "./workers.ts";
 import { World } from "./world.ts";
 
@@ -71,7 +73,8 @@ export async function simulate(seed: number, log?: (line: string) => void): Prom
   const chunks = new ChunkLoad(cluster, history);
   const files = new FileLoad(world, history);
   const locks = new LockLoad(world, history);
-  const workers = new Workers(cluster, chunks, files, locks);
+  const trees = new TreeLoad(world, history);
+  const workers = new Workers(cluster, { chunks, files, locks, trees });
   const nemesis = new Nemesis(cluster, workers, note);
   const phase = async (name: string, work: () => Promise<unknown>, limitMs = RECOVERY_LIMIT_MS) => {
     note(name);
@@ -116,13 +119,22 @@ export async function simulate(seed: number, log?: (line: string) => void): Prom
   history.check();
   assert(nemesis.rolledBack || !world.metrics.counts.has("target_disqualified"), "a target had lost updates");
 
+  const audit = async () => {
+    await until(() => isAtRest(cluster.metaKv.dump()), 500);
+    auditNamespace(cluster.metaKv.dump());
+  };
+  await phase("auditing the namespace", audit);
+
   const survivors = [...workers.clients, judge];
   await phase("deleting everything", async () => {
     await Promise.all([chunks.removeAll(judge.link.chains), files.removeAll(judge.files)]);
+    await trees.emptyTrash(judge);
     await Promise.all(survivors.map(({ files }) => files.close()));
   });
   const empty = () => chunksWithData(cluster) === 0 && auditBlocks(cluster) === 0;
   await phase("waiting for every block to be freed", () => until(empty, 500), COLLECTION_LIMIT_MS);
+  await phase("auditing what is left", audit);
+  await phase("restoring the second copy", () => checkMirror(cluster));
 
   const processes = [...survivors, ...cluster.nodes].map(({ process }) => process);
   await phase("stopping", async () => {

@@ -2,18 +2,27 @@ import type { ChunkLoad } from "./chunk-load.ts";
 import type { SimClient, SimCluster } from "./cluster.ts";
 import type { FileLoad } from "./file-load.ts";
 import type { LockLoad } from "./lock-load.ts";
+import type { TreeLoad } from "./tree-load.ts";
 
 /** Far longer than any fault lasts, so giving up is a failure of the cluster. */
 const PATIENCE_MS = 60_000;
 const RUSH_STEPS = 60;
 
+/** Of the steps on files. */
+const TREE_SHARE = 0.3;
+
+interface Loads {
+  readonly chunks: ChunkLoad;
+  readonly files: FileLoad;
+  readonly locks: LockLoad;
+  readonly trees: TreeLoad;
+}
+
 /** The clients and what they run. Most work is done in rushes, so that faults strike while requests are in flight. */
 export class Workers {
   readonly clients: SimClient[] = [];
   readonly #cluster: SimCluster;
-  readonly #chunks: ChunkLoad;
-  readonly #files: FileLoad;
-  readonly #locks: LockLoad;
+  readonly #loads: Loads;
   readonly #lockShare: number;
   readonly #loops = new Map<SimClient, Promise<unknown>>();
   readonly #sleepers = new Set<() => void>();
@@ -23,13 +32,11 @@ export class Workers {
   #spawned = 0;
   #stopped = false;
 
-  constructor(cluster: SimCluster, chunks: ChunkLoad, files: FileLoad, locks: LockLoad) {
+  constructor(cluster: SimCluster, loads: Loads) {
     const { random } = cluster.world;
     this.#cluster = cluster;
-    this.#chunks = chunks;
-    this.#files = files;
+    this.#loads = loads;
     this.#fileShare = random.pick([0, 0.05, 0.1, 0.1, 0.4]);
-    this.#locks = locks;
     this.#lockShare = random.pick([0, 0, 0.03, 0.15]);
     this.#thinkMs = random.pick([300, 600, 1200]);
     for (let count = 2 + random.below(2); count > 0; count--) this.#spawn();
@@ -64,7 +71,9 @@ export class Workers {
     this.#loops.set(client, Promise.all(Array.from({ length: 2 + random.below(3) }, () => this.#work(client))));
   }
 
-  async #work({ process, link, client, files }: SimClient): Promise<void> {
+  async #work(user: SimClient): Promise<void> {
+    const { process, link, client } = user;
+    const { chunks, files, locks, trees } = this.#loads;
     const { world } = this.#cluster;
     while (!this.#stopped) {
       await new Promise<void>((resolve) => {
@@ -78,8 +87,9 @@ export class Workers {
         const timer = world.after(world.random.between(0, this.#thinkMs), wake);
         this.#sleepers.add(wake);
       });
-      if (world.random.chance(this.#lockShare)) await this.#locks.step(client);
-      else await (world.random.chance(this.#fileShare) ? this.#files.step(files) : this.#chunks.step(link));
+      if (world.random.chance(this.#lockShare)) await locks.step(client);
+      else if (!world.random.chance(this.#fileShare)) await chunks.step(link);
+      else await (world.random.chance(TREE_SHARE) ? trees.step(user) : files.step(user.files));
     }
   }
 }
