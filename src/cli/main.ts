@@ -100,7 +100,8 @@ verb(
   "rebuild --dir /srv/catena --disk /ssd1/catena --disk /ssd2/catena --disk /ssd3/catena",
 )
   .addOption(dirOption())
-  .option("--disk <path[:size]>", "each of the cluster's disks, if its directory is lost too", addDisk);
+  .option("--disk <path[:size]>", "each of the cluster's disks, if its directory is lost too", addDisk)
+  .option("--yes", "go on although more than the last moments may be lost");
 
 verb(
   "mount",

@@ -46,6 +46,10 @@ export interface CreateOptions extends OpenOptions, NewEntry {
   readonly exclusive?: boolean;
 }
 
+export interface Removal extends Pick<OpenOptions, "via"> {
+  readonly remover?: Remover;
+}
+
 export interface Created extends Changed {
   readonly handle: Handle;
   /** False if the file was already there. */
@@ -93,6 +97,11 @@ export class FileClient {
 
   async getattr(inode: number): Promise<Inode> {
     return this.#files.present(await this.#context.meta.call(meta.getattr, { inode }));
+  }
+
+  /** Fails with `StaleFile` unless the cached entries that led to an inode still stand. */
+  async checkPath(inode: number, via: readonly Step[]): Promise<void> {
+    if (via.length > 0) await this.#context.meta.call(meta.open, { inode, via });
   }
 
   async setattr(inode: number, changes: AttributeChanges): Promise<Inode> {
@@ -161,8 +170,8 @@ export class FileClient {
     return this.#context.meta.call(meta.readlink, { inode });
   }
 
-  async hardLink(inode: number, parent: number, name: ByteString): Promise<Changed> {
-    const linked = await this.#context.meta.mutate(meta.link, { inode, parent, name });
+  async hardLink(inode: number, parent: number, name: ByteString, via: readonly Step[] = []): Promise<Changed> {
+    const linked = await this.#context.meta.mutate(meta.link, { inode, parent, name, via });
     return { parent: linked.parent, inode: await this.#files.present(linked.inode) };
   }
 
@@ -178,21 +187,26 @@ export class FileClient {
   }
 
   /** A file that is open on this client stays usable until it is closed. */
-  async unlink(parent: number, name: ByteString, remover?: Remover): Promise<Changed> {
+  async unlink(parent: number, name: ByteString, { remover, via = [] }: Removal = {}): Promise<Changed> {
     const removed = await this.#files.holding(
-      (hold) => this.#context.meta.mutate(meta.unlink, { parent, name, hold, remover }),
+      (hold) => this.#context.meta.mutate(meta.unlink, { parent, name, hold, remover, via }),
       (reply) => (reply.held ? reply.inode : undefined),
     );
     return { parent: removed.parent, inode: await this.#files.present(removed.inode) };
   }
 
-  rmdir(parent: number, name: ByteString, remover?: Remover): Promise<Changed> {
-    return this.#context.meta.mutate(meta.rmdir, { parent, name, remover });
+  rmdir(parent: number, name: ByteString, { remover, via = [] }: Removal = {}): Promise<Changed> {
+    return this.#context.meta.mutate(meta.rmdir, { parent, name, remover, via });
   }
 
-  async rename(from: Place, to: Place, mode: RenameMode = "replace", remover?: Remover): Promise<Renamed> {
+  async rename(
+    from: Place,
+    to: Place,
+    mode: RenameMode = "replace",
+    { remover, via = [] }: Removal = {},
+  ): Promise<Renamed> {
     const { inode, displaced, fromParent, toParent } = await this.#files.holding(
-      (hold) => this.#context.meta.mutate(meta.rename, { from, to, mode, hold, remover }),
+      (hold) => this.#context.meta.mutate(meta.rename, { from, to, mode, hold, remover, via }),
       (reply) => (reply.held ? reply.displaced : undefined),
     );
     return {

@@ -18,7 +18,7 @@ import {
   u53,
   type Value,
 } from "../core/layout.ts";
-import { mayList, owns } from "../meta/access.ts";
+import { mayList, owns } from "../protocol/access.ts";
 import { DirectoryLayout, INODE_TYPES, type Inode } from "../protocol/meta.ts";
 import { type Caller, QuotaUsage, Usage } from "../protocol/trees.ts";
 import type { AttributeChanges, FileClient } from "./client.ts";

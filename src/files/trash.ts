@@ -2,7 +2,7 @@
 import type { ByteString } from "../core/bytes.ts";
 import { type Clock, sleep } from "../core/clock.ts";
 import { Fault, isFault, isFaultCode, must } from "../core/errors.ts";
-import { maySearch } from "../meta/access.ts";
+import { maySearch } from "../protocol/access.ts";
 import { getattr, lookup, MAX_NAME_LENGTH } from "../protocol/meta.ts";
 import { type Caller, listTrash, MAX_TRASH_BATCH, purge, restore, type TrashItem } from "../protocol/trees.ts";
 import type { Place } from "./client.ts";

@@ -130,6 +130,8 @@ export const KSTATFS = struct({
 /** The name follows, padded to `RECORD_ALIGNMENT`. In a READDIRPLUS reply, an `ENTRY_OUT` comes before each. */
 export const DIRENT = struct({ ino: 8, off: 8, namelen: 4, type: 4 });
 export const RECORD_ALIGNMENT = 8;
+/** The name follows, with a zero byte. */
+export const NOTIFY_INVAL_ENTRY_OUT = struct({ parent: 8, namelen: 4, _: 4 });
 export const NOTIFY_INVAL_INODE_OUT = struct({ ino: 8, off: 8, len: 8 });
 
 export const OPCODE = {
@@ -173,7 +175,7 @@ export const OPCODE = {
   COPY_FILE_RANGE: 47,
 } as const;
 
-export const NOTIFY = { INVAL_INODE: 2 } as const;
+export const NOTIFY = { INVAL_INODE: 2, INVAL_ENTRY: 3 } as const;
 
 /** `flags` of INIT. */
 export const FEATURE = {

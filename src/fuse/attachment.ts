@@ -3,6 +3,7 @@ import * as libc from "../sys/libc.ts";
 import type { SystemHost } from "../sys/system.ts";
 import { OUT_HEADER, setInt64 } from "./abi.ts";
 import { Channel } from "./channel.ts";
+import { notice } from "./notices.ts";
 
 /** FUSE_NOTIFY_PRUNE and `struct fuse_notify_prune_out`, of Linux 6.18. Node ids of eight bytes follow. */
 const PRUNE = { code: 9, count: 0, SIZE: 16, NODE_SIZE: 8 };
@@ -28,9 +29,7 @@ export class Attachment extends Channel {
     const descriptor = this.isOpen ? libc.duplicate(this.#descriptor) : -1;
     if (descriptor < 0) return;
     const start = OUT_HEADER.SIZE + PRUNE.SIZE;
-    const message = new DataView(new ArrayBuffer(start + nodes.length * PRUNE.NODE_SIZE));
-    message.setUint32(OUT_HEADER.len, message.byteLength, true);
-    message.setInt32(OUT_HEADER.error, PRUNE.code, true);
+    const message = notice(PRUNE.code, PRUNE.SIZE + nodes.length * PRUNE.NODE_SIZE);
     message.setUint32(OUT_HEADER.SIZE + PRUNE.count, nodes.length, true);
     for (const [i, node] of nodes.entries()) setInt64(message, start + i * PRUNE.NODE_SIZE, node);
     write(descriptor, message, () => close(descriptor, () => {}));

@@ -3,9 +3,8 @@ import { constants } from "node:fs";
 import { Fault, isFault } from "../core/errors.ts";
 import { type Inode, type Time, timeFromMs } from "../protocol/meta.ts";
 import { CACHE_MS, type Context } from "./context.ts";
+import { checkWay } from "./lookup.ts";
 import type { Header, Request } from "./request.ts";
-
-export { statfs } from "./space.ts";
 
 export const PERMISSION_BITS = 0o7777;
 export const CAPABILITY = "security.capability";
@@ -68,6 +67,7 @@ export async function getattr(context: Context, { header }: Request<"getattr">):
 export async function setattr(context: Context, request: Request<"setattr">): Promise<void> {
   const { host, files, nodes } = context;
   const { header, size, uid, gid } = request;
+  await checkWay(context, header);
   const now = timeFromMs(host.clock.wall());
   const timeOf = (time: Time | "now" | undefined): Time | undefined => (time === "now" ? now : time);
   const unprivileged = request.dropPrivileges ? modeWithoutPrivileges(nodes.get(header.node)?.mode ?? 0) : undefined;

@@ -1,13 +1,13 @@
 /** The connection to the kernel: reads requests from /dev/fuse, and writes each one's answer exactly once. */
 import { write } from "node:fs";
-import { KiB, NO_BYTES } from "../core/bytes.ts";
+import { type ByteString, KiB, NO_BYTES } from "../core/bytes.ts";
 import { assert } from "../core/errors.ts";
 import * as libc from "../sys/libc.ts";
 import { ERRNO } from "../sys/libc.ts";
 import type { SystemHost } from "../sys/system.ts";
 import { OUT_HEADER, ROOT_NODE, setInt64 } from "./abi.ts";
 import { Dropper } from "./dropper.ts";
-import { invalidation, NO_PAGES } from "./notices.ts";
+import { invalidation, NO_PAGES, nameInvalidation } from "./notices.ts";
 import { MAX_TRANSFER } from "./reply.ts";
 import { type Header, Inbox, type Operation, type Request } from "./request.ts";
 import { Stalls } from "./stalls.ts";
@@ -101,12 +101,13 @@ export class Channel {
   }
 
   /** As `expireAttributes`, and drops a file's pages too. Never await it for a page that the request in hand locks. */
-  async dropPages(file: number, offset = 0, length = 0): Promise<void> {
-    const drop = async (): Promise<void> => {
-      if (this.isOpen) await this.#dropper.drop(file, offset, length);
-    };
-    // If its process has died, another is started.
-    await drop().catch(drop);
+  dropPages(file: number, offset = 0, length = 0): Promise<void> {
+    return this.#drop(invalidation(file, offset, length));
+  }
+
+  /** Waits for whoever holds the directory's lock. */
+  dropName(parent: number, name: ByteString): Promise<void> {
+    return this.#drop(nameInvalidation(parent === this.root ? ROOT_NODE : parent, name));
   }
 
   /** Makes the kernel ask for a node's attributes again. It leaves the pages alone, and so waits for no request. */
@@ -118,6 +119,14 @@ export class Channel {
     this.#notices.add(notice);
     await notice;
     this.#notices.delete(notice);
+  }
+
+  async #drop(notice: DataView): Promise<void> {
+    const drop = async (): Promise<void> => {
+      if (this.isOpen) await this.#dropper.drop(notice);
+    };
+    // If its process has died, another is started.
+    await drop().catch(drop);
   }
 
   #drain(serve: (request: Served) => void): void {

@@ -21,7 +21,9 @@ export class Directories {
     const { channel, body } = this.#context;
     if (!(await stepsHold(this.#context, stepsToCheck(this.#context, header) ?? []))) throw stalePath();
     const handle = this.#nextHandle++;
-    if (channel.reply(header, body.opened(handle, 0).take())) this.#open.set(handle, new Listing(channel.root));
+    if (!channel.reply(header, body.opened(handle, 0).take())) return;
+    this.#open.set(handle, new Listing(channel.root));
+    this.#countOpen(header.node, 1);
   }
 
   async read({ header, handle, offset, size, plus }: Request<"readdir">): Promise<void> {
@@ -54,8 +56,13 @@ export class Directories {
   }
 
   release({ header, handle }: Request<"releasedir">): void {
-    this.#open.delete(handle);
+    if (this.#open.delete(handle)) this.#countOpen(header.node, -1);
     this.#context.channel.reply(header);
+  }
+
+  #countOpen(id: number, change: number): void {
+    const node = this.#context.nodes.get(id);
+    if (node !== undefined) node.opens += change;
   }
 }
 

@@ -1,15 +1,12 @@
 /** The process that `dropper.ts` starts. */
 import { readSync, write, writeSync } from "node:fs";
 import { constants } from "node:os";
-import { MiB } from "../core/bytes.ts";
+import { type ByteString, fromByteString, MiB } from "../core/bytes.ts";
 import { IN_HEADER, OUT_HEADER } from "./abi.ts";
-import { invalidation } from "./notices.ts";
 
 export interface Drop {
   readonly id: number;
-  readonly node: number;
-  readonly offset: number;
-  readonly length: number;
+  readonly notice: ByteString;
 }
 
 const DEVICE = 3;
@@ -19,10 +16,10 @@ const REFUSAL_PAUSE_MS = 1;
 
 let underWay = 0;
 
-process.on("message", ({ id, node, offset, length }: Drop) => {
+process.on("message", ({ id, notice }: Drop) => {
   underWay++;
   // It fails only where the kernel has let go of the node, or of the mount.
-  write(DEVICE, invalidation(node, offset, length), () => {
+  write(DEVICE, fromByteString(notice), () => {
     underWay--;
     process.send?.(id, () => {});
   });

@@ -1,10 +1,11 @@
 /**
- * Drops the kernel's pages, from a process of its own. That waits for reads and writes which the mount must answer,
+ * Drops the kernel's pages and names, from a process of its own. That waits for requests which the mount must answer,
  * and a thread caught in such a wait would keep a killed mount from ever dying. The process starts on first use.
  */
 import { type ChildProcess, spawn } from "node:child_process";
 import { closeSync, constants, openSync } from "node:fs";
 import { extname, join } from "node:path";
+import { toByteString } from "../core/bytes.ts";
 import { Fault } from "../core/errors.ts";
 import * as libc from "../sys/libc.ts";
 import { DEV_IOC } from "./abi.ts";
@@ -46,9 +47,9 @@ export class Dropper {
     this.#device = device;
   }
 
-  async drop(node: number, offset: number, length: number): Promise<void> {
+  async drop(notice: DataView): Promise<void> {
     this.#child ??= this.#start();
-    const drop: Drop = { id: ++this.#lastId, node, offset, length };
+    const drop: Drop = { id: ++this.#lastId, notice: toByteString(new Uint8Array(notice.buffer)) };
     const done = Promise.withResolvers<void>();
     this.#underWay.set(drop.id, done);
     // One that could not start says so with an event.

@@ -2,19 +2,41 @@
  * Finding names, and noticing when the cached names that led to a directory have gone stale. Missing names are never
  * cached, so every create follows a miss, and the check that the miss makes covers it.
  */
-import { Fault, isFault } from "../core/errors.ts";
+import { sleep } from "../core/clock.ts";
+import { expectFault, Fault, isFault } from "../core/errors.ts";
 import type { Inode, Step } from "../protocol/meta.ts";
 import { ERRNO } from "../sys/libc.ts";
 import { CACHE_MS, type Context, nameLifetime, noteEntry } from "./context.ts";
 import type { Header, Request } from "./request.ts";
 
+const DROP_NAME_MS = 1000;
+
 export function stalePath(): Fault {
   return new Fault("StaleFile", "the path has changed since the kernel cached it");
 }
 
-/** The cached names that an open must check, or undefined for a second walk, which has just looked them all up. */
-export function stepsToCheck({ host, nodes, retries }: Context, { thread, node }: Header): Step[] | undefined {
-  if (retries.end(thread, node)) return undefined;
+/** The cached names that an open or a removal must check, or undefined for a second walk, which has just looked them all up. */
+export function stepsToCheck(context: Context, { thread, node }: Header): Step[] | undefined {
+  return context.retries.end(thread, node) ? undefined : stepsTo(context, node);
+}
+
+/** The same for a rename or a link, which has walked to `other` too. */
+export function stepsToBoth(context: Context, { thread, node }: Header, other: number): Step[] | undefined {
+  if (context.retries.endBoth(thread, [node, other])) return undefined;
+  return other === node ? stepsTo(context, node) : [...stepsTo(context, node), ...stepsTo(context, other)];
+}
+
+/**
+ * Before a change of attributes, which must not hit a file that another mount has moved away from the path. A call on
+ * a descriptor looks the same and would not survive ESTALE, so whatever may be open here goes unchecked.
+ */
+export async function checkWay(context: Context, header: Header): Promise<void> {
+  const node = context.nodes.get(header.node);
+  if (node === undefined || node.opens > 0 || !node.opensAreSeen) return;
+  await context.files.checkPath(header.node, stepsToCheck(context, header) ?? []);
+}
+
+function stepsTo({ host, nodes }: Context, node: number): Step[] {
   const steps = nodes.stepsTo(node, host.clock.now());
   if (steps === undefined) throw stalePath();
   return steps;
@@ -23,6 +45,18 @@ export function stepsToCheck({ host, nodes, retries }: Context, { thread, node }
 export async function stepsHold(context: Context, steps: readonly Step[]): Promise<boolean> {
   const found = await Promise.all(steps.map(({ parent, name }) => context.files.lookup(parent, name).catch(missing)));
   return steps.every((step, i) => found[i]?.id === step.inode);
+}
+
+/**
+ * The kernel has one entry for a directory, and moves it when it finds the directory elsewhere. Within a rename it
+ * cannot, and fails with ESTALE. If that rename holds the former directory's lock, the drop gets in before its retry.
+ */
+async function dropFormerNames({ host, nodes, channel }: Context, directory: number, parent: number): Promise<void> {
+  const former = nodes.get(directory)?.links.filter((link) => link.parent !== parent) ?? [];
+  if (former.length === 0) return;
+  host.metrics.count("fuse_directory_moved");
+  const dropped = Promise.all(former.map((link) => channel.dropName(link.parent, link.name).catch(expectFault)));
+  await Promise.race([dropped, sleep(host.clock, DROP_NAME_MS)]);
 }
 
 function missing(error: unknown): undefined {
@@ -47,6 +81,7 @@ export async function lookup(context: Context, { header, name }: Request<"lookup
   stale ||= steps === undefined && (inode === undefined || inode.type === "symlink");
 
   if (inode !== undefined && !stale) {
+    if (inode.type === "directory" && cached?.inode !== inode.id) await dropFormerNames(context, inode.id, parent);
     const nameMs = secondWalk ? 0 : nameLifetime(inode);
     if (secondWalk) retries.advance(thread, secondWalk, inode.id);
     if (channel.reply(header, body.entry(inode, nameMs, CACHE_MS).take())) {
@@ -59,7 +94,7 @@ export async function lookup(context: Context, { header, name }: Request<"lookup
   } else if (stale) {
     throw stalePath();
   } else {
-    retries.end(thread, parent);
+    retries.miss(thread, parent);
     channel.fail(header, ERRNO.ENOENT);
   }
 }

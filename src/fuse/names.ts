@@ -2,11 +2,12 @@
 import { constants } from "node:fs";
 import { type ByteString, fromByteString } from "../core/bytes.ts";
 import { Fault } from "../core/errors.ts";
-import type { NewEntry } from "../files/client.ts";
+import type { NewEntry, Removal } from "../files/client.ts";
 import type { Changed, RenameMode, Step } from "../protocol/meta.ts";
 import { RENAME } from "./abi.ts";
 import { PERMISSION_BITS } from "./attributes.ts";
 import { CACHE_MS, type Context, nameLifetime, noteChanged, noteEntry } from "./context.ts";
+import { stepsToBoth, stepsToCheck } from "./lookup.ts";
 import { TYPE_BITS } from "./reply.ts";
 import type { Header, Request } from "./request.ts";
 
@@ -42,6 +43,10 @@ function noteDead({ nodes }: Context, link: Step | undefined): void {
   if (node !== undefined) node.generation++;
 }
 
+function removal(context: Context, header: Header): Removal {
+  return { remover: context.callers.remover(header), via: stepsToCheck(context, header) };
+}
+
 export async function mkdir(context: Context, { header, name, mode }: Request<"mkdir">): Promise<void> {
   replyMade(context, header, name, await context.files.mkdir(header.node, name, newEntry(header, mode)));
 }
@@ -62,15 +67,16 @@ export async function readlink({ files, channel }: Context, { header }: Request<
 }
 
 export async function link(context: Context, { header, name, inode }: Request<"link">): Promise<void> {
-  replyMade(context, header, name, await context.files.hardLink(inode, header.node, name));
+  const via = stepsToBoth(context, header, inode);
+  replyMade(context, header, name, await context.files.hardLink(inode, header.node, name, via));
 }
 
 export async function unlink(context: Context, { header, name }: Request<"unlink">): Promise<void> {
-  replyRemoved(context, header, name, await context.files.unlink(header.node, name, context.callers.remover(header)));
+  replyRemoved(context, header, name, await context.files.unlink(header.node, name, removal(context, header)));
 }
 
 export async function rmdir(context: Context, { header, name }: Request<"rmdir">): Promise<void> {
-  replyRemoved(context, header, name, await context.files.rmdir(header.node, name, context.callers.remover(header)));
+  replyRemoved(context, header, name, await context.files.rmdir(header.node, name, removal(context, header)));
 }
 
 export async function rename(context: Context, request: Request<"rename">): Promise<void> {
@@ -82,7 +88,8 @@ export async function rename(context: Context, request: Request<"rename">): Prom
     { parent: header.node, name },
     { parent: newParent, name: newName },
   ];
-  const renamed = await files.rename(from, to, mode, callers.remover(header));
+  const via = stepsToBoth(context, header, newParent);
+  const renamed = await files.rename(from, to, mode, { remover: callers.remover(header), via });
   for (const inode of [renamed.fromParent, renamed.toParent, renamed.inode, renamed.displaced]) {
     if (inode !== undefined) noteChanged(context, inode);
   }

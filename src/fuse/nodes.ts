@@ -24,6 +24,11 @@ export class Node {
   links: Link[] = [];
   children: Map<ByteString, Link> | undefined;
 
+  /** How many handles the kernel has on it. */
+  opens = 0;
+  /** The kernel opens pipes, sockets and devices by itself. */
+  opensAreSeen = false;
+
   /** As last told to the kernel, which raises the length itself as it writes. */
   mode = 0;
   length = 0;
@@ -50,6 +55,7 @@ export class Node {
   tell(inode: Inode): void {
     const changedAt = changeTime(inode);
     this.changedAt = this.changedAt === undefined || this.changedAt === changedAt ? changedAt : Number.NaN;
+    this.opensAreSeen = inode.type === "file" || inode.type === "directory";
     this.mode = inode.mode;
     this.length = inode.length;
     this.hadXattrs ||= inode.xattrBytes > 0;

@@ -5,7 +5,7 @@ import type { Handle } from "../files/client.ts";
 import type { Inode } from "../protocol/meta.ts";
 import { KERNEL_PAGE_BYTES } from "../sys/libc.ts";
 import { FOPEN } from "./abi.ts";
-import { checkFileSize, dropPrivileges, modeWithoutPrivileges, replyAttributes } from "./attributes.ts";
+import { checkFileSize, dropCapability, dropPrivileges, modeWithoutPrivileges, replyAttributes } from "./attributes.ts";
 import { CACHE_MS, type Context, noteChanged, noteEntry } from "./context.ts";
 import { FailedReads } from "./failed-reads.ts";
 import { stalePath, stepsToCheck } from "./lookup.ts";
@@ -128,6 +128,7 @@ export class OpenFiles {
     let at: number;
     try {
       if (request.dropPrivileges) await dropPrivileges(this.#context, header.node);
+      else if (open.direct) await dropCapability(this.#context, header.node);
       // Each request says whether it appends: fcntl can change that, and the pages of a mapping never do.
       const appends = flags & O_APPEND && !request.writeback;
       at = await (appends
@@ -178,6 +179,7 @@ export class OpenFiles {
   async release({ header, handle: number }: Request<"release">): Promise<void> {
     const open = this.use(number);
     this.#open.delete(number);
+    open.node.opens--;
     if (open.mappable) this.pages.countMappable(open.handle.id, -1);
     await this.#close(open.handle, open);
     this.#context.channel.reply(header);
@@ -257,6 +259,7 @@ export class OpenFiles {
 
   #adopt(number: number, handle: Handle, node: Node, flags: number): void {
     const mappable = (flags & O_ACCMODE) === O_RDWR;
+    node.opens++;
     if (mappable) this.pages.countMappable(handle.id, 1);
     this.#open.set(number, {
       handle,

@@ -30,6 +30,7 @@ export const TYPE_BITS: Readonly<Record<InodeType, number>> = {
 
 export interface Settings {
   readonly features: number;
+  readonly features2: number;
   readonly readAhead: number;
   readonly maxBackground: number;
 }
@@ -41,6 +42,12 @@ export interface Room {
 
 export function direntLength(name: ByteString): number {
   return DIRENT.SIZE + Math.ceil(name.length / abi.RECORD_ALIGNMENT) * abi.RECORD_ALIGNMENT;
+}
+
+/** Holes count too. But tar and cp look for them only in a file with too few sectors, and take one with none for zeros. */
+function sectorsOf({ length, file }: Inode): number {
+  if (!file?.sparse || length <= SECTOR) return Math.ceil(length / SECTOR);
+  return Math.max(1, Math.floor(length / SECTOR) - 1);
 }
 
 /** One body, reused: each method appends a structure, and `take` ends it. Nothing may be awaited in between. */
@@ -65,12 +72,13 @@ export class Body {
     return bytes;
   }
 
-  init({ features, readAhead, maxBackground }: Settings): this {
+  init({ features, features2, readAhead, maxBackground }: Settings): this {
     const at = this.#claim(INIT_OUT.SIZE);
     this.#u32(at + INIT_OUT.major, abi.MAJOR);
     this.#u32(at + INIT_OUT.minor, abi.MINOR);
     this.#u32(at + INIT_OUT.max_readahead, readAhead);
     this.#u32(at + INIT_OUT.flags, features);
+    this.#u32(at + INIT_OUT.flags2, features2);
     this.#u32(at + INIT_OUT.max_write, MAX_TRANSFER);
     this.#u32(at + INIT_OUT.time_gran, 1);
     this.#view.setUint16(at + INIT_OUT.max_background, maxBackground, true);
@@ -163,8 +171,7 @@ export class Body {
   #attr(at: number, inode: Inode): void {
     this.#i64(at + ATTR.ino, inode.id);
     this.#i64(at + ATTR.size, inode.length);
-    // Holes count too: tar and cp take a file with too few blocks for one that is all zeros.
-    this.#i64(at + ATTR.blocks, Math.ceil(inode.length / SECTOR));
+    this.#i64(at + ATTR.blocks, sectorsOf(inode));
     this.#time(at + ATTR.atime, at + ATTR.atimensec, inode.atime);
     this.#time(at + ATTR.mtime, at + ATTR.mtimensec, inode.mtime);
     this.#time(at + ATTR.ctime, at + ATTR.ctimensec, inode.ctime);

@@ -20,6 +20,8 @@ interface Walk {
 export class Retries {
   /** By thread, oldest first. */
   readonly #walks = new Map<number, Walk>();
+  /** The threads whose second walk has just ended in a miss. */
+  readonly #missed = new Set<number>();
   readonly #clock: Clock;
 
   constructor(clock: Clock) {
@@ -50,10 +52,25 @@ export class Retries {
     this.#walks.set(thread, walk);
   }
 
+  /** A walk has found no such name in `node`. A rename or a link may follow, which is still part of it. */
+  miss(thread: number, node: number): void {
+    if (!this.end(thread, node)) return;
+    this.#missed.add(thread);
+    this.#clock.after(WALK_MS, () => this.#missed.delete(thread));
+  }
+
+  /** As `end`, for a rename or a link, which has walked to both `nodes`. */
+  endBoth(thread: number, nodes: readonly number[]): boolean {
+    const second = this.#missed.has(thread) || nodes.some((node) => this.of(thread)?.nodes.has(node));
+    this.end(thread, 0);
+    return second;
+  }
+
   /** A walk has come to its end at `node`. True if it was a second one. */
   end(thread: number, node: number): boolean {
     const second = this.of(thread)?.nodes.has(node) ?? false;
     this.#walks.delete(thread);
+    this.#missed.delete(thread);
     return second;
   }
 }

@@ -5,8 +5,8 @@ import { expectFault, FAULTS, Fault } from "../core/errors.ts";
 import type { FileClient } from "../files/client.ts";
 import type { Host } from "../sys/host.ts";
 import { ERRNO } from "../sys/libc.ts";
-import { FEATURE, FEATURE2, INIT_OUT, MAJOR, OLDEST_MINOR } from "./abi.ts";
-import { getattr, setattr, statfs } from "./attributes.ts";
+import { FEATURE, FEATURE2, MAJOR, OLDEST_MINOR } from "./abi.ts";
+import { getattr, setattr } from "./attributes.ts";
 import { Changes, isChange } from "./changes.ts";
 import type { Channel, Served } from "./channel.ts";
 import { type Context, makeContext } from "./context.ts";
@@ -17,6 +17,7 @@ import { lookup } from "./lookup.ts";
 import { link, mkdir, mknod, readlink, rename, rmdir, symlink, unlink } from "./names.ts";
 import { OpenFiles } from "./open-files.ts";
 import type { Request } from "./request.ts";
+import { statfs } from "./space.ts";
 import { Xattrs } from "./xattrs.ts";
 
 export const READ_AHEAD = 4 * MiB;
@@ -144,12 +145,9 @@ export class Session {
       this.#onStart(new Fault("Incompatible", `the kernel speaks FUSE ${major}.${minor}: use Linux 4.0 or later`));
       return;
     }
-    const settings = { features: features & FEATURES, readAhead: READ_AHEAD, maxBackground: MAX_BACKGROUND };
-    const reply = body.init(settings).take();
-    const mapsDirect = features2 & FEATURE2.DIRECT_IO_ALLOW_MMAP;
-    reply.writeUInt32LE(mapsDirect, INIT_OUT.flags2);
-    this.openFiles.mapsDirect = mapsDirect !== 0;
-    channel.reply(header, reply);
+    const agreed = { features: features & FEATURES, features2: features2 & FEATURE2.DIRECT_IO_ALLOW_MMAP };
+    this.openFiles.mapsDirect = agreed.features2 !== 0;
+    channel.reply(header, body.init({ ...agreed, readAhead: READ_AHEAD, maxBackground: MAX_BACKGROUND }).take());
     this.#onStart();
   }
 

@@ -9,6 +9,7 @@ import { CAPABILITY } from "./attributes.ts";
 import { type Context, noteChanged } from "./context.ts";
 import { Desk } from "./desk.ts";
 import { DESK_PREFIX } from "./desk-protocol.ts";
+import { checkWay } from "./lookup.ts";
 import type { Header, Request } from "./request.ts";
 
 /** `ls -l` asks each file for this, until it hears that the file system has none. */
@@ -93,6 +94,7 @@ export class Xattrs {
 
   async #change(header: Header, name: string, value?: Buffer, mode?: XattrMode): Promise<void> {
     const { files, channel, nodes } = this.#context;
+    await checkWay(this.#context, header);
     const node = nodes.get(header.node);
     if (node !== undefined && value !== undefined) {
       node.hadXattrs = true;

@@ -10,6 +10,7 @@ import {
   type FileState,
   type Inode,
   type InodeType,
+  MAX_DEPTH,
   type RequestOf,
   ROOT_INODE,
   type Time,
@@ -81,6 +82,9 @@ export function addInode(space: Namespace, parent: Inode, wanted: NewInode, { id
 export async function make(space: Namespace, wanted: NewInode, birth: Birth): Promise<Changed> {
   const [parent, entry] = await Promise.all([space.loadParent(wanted.parent), space.entry(wanted)]);
   if (entry !== undefined) throw exists(wanted.name);
+  if (wanted.type === "directory" && (await space.lineage(parent.id)).length > MAX_DEPTH) {
+    throw new Fault("NameTooLong", `directories are limited to ${MAX_DEPTH} levels`);
+  }
   const { inode } = space.save(addInode(space, parent, wanted, birth));
   return { inode, parent: await space.describe(parent) };
 }

@@ -12,6 +12,7 @@ import { discard, sweepOfProcess } from "./trash.ts";
 type Removal = Omit<RequestOf<typeof Meta.unlink>, keyof Place>;
 
 export async function link(space: Namespace, request: RequestOf<typeof Meta.link>): Promise<Changed> {
+  await space.checkVia(request.via);
   const [record, parent, entry] = await Promise.all([
     space.load(request.inode),
     space.loadParent(request.parent),
@@ -29,11 +30,13 @@ export async function unlink(
   space: Namespace,
   request: RequestOf<typeof Meta.unlink>,
 ): Promise<ResponseOf<typeof Meta.unlink>> {
+  await space.checkVia(request.via);
   const [parent, record] = await Promise.all([space.loadParent(request.parent), space.loadNamed(request)]);
   return { ...(await removeLink(space, request, record, request)), parent: await space.describe(parent) };
 }
 
 export async function rmdir(space: Namespace, request: RequestOf<typeof Meta.rmdir>): Promise<Changed> {
+  await space.checkVia(request.via);
   const [parent, record] = await Promise.all([space.loadParent(request.parent), space.loadNamed(request)]);
   return { inode: await removeDirectory(space, request, record, request), parent: await space.describe(parent) };
 }
@@ -43,6 +46,7 @@ export async function rename(
   request: RequestOf<typeof Meta.rename>,
 ): Promise<ResponseOf<typeof Meta.rename>> {
   const { from, to, mode } = request;
+  await space.checkVia(request.via);
   const [fromParent, toParent] = await Promise.all([space.loadParent(from.parent), space.loadParent(to.parent)]);
   const source = await space.loadNamed(from);
   const target = mode === "exchange" || (await space.entry(to)) ? await space.loadNamed(to) : undefined;

@@ -5,10 +5,10 @@
 import { type ByteString, keyAfter, prefixEnd } from "../core/bytes.ts";
 import { Fault, must } from "../core/errors.ts";
 import { decode } from "../core/layout.ts";
+import { isRoot, mayList, mayRemove } from "../protocol/access.ts";
 import { type Changed, type Inode, MAX_NAME_LENGTH, MAX_PATH_LENGTH, type RequestOf } from "../protocol/meta.ts";
 import type * as Trees from "../protocol/trees.ts";
 import type { Caller } from "../protocol/trees.ts";
-import { isRoot, mayList, mayRemove } from "./access.ts";
 import { checkCaller } from "./checks.ts";
 import { saveOrRetire } from "./lifecycle.ts";
 import { hasEntries } from "./names.ts";

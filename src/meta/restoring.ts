@@ -5,10 +5,10 @@
 import { type ByteString, keyAfter, prefixEnd } from "../core/bytes.ts";
 import { expectFault, Fault, isRetryable, must } from "../core/errors.ts";
 import { decode } from "../core/layout.ts";
+import { mayAddTo, maySearch, owns } from "../protocol/access.ts";
 import type { RequestOf, ResponseOf } from "../protocol/meta.ts";
 import type * as Trees from "../protocol/trees.ts";
 import { type Caller, MAX_TRASH_BATCH, type TrashItem } from "../protocol/trees.ts";
-import { mayAddTo, maySearch, owns } from "./access.ts";
 import { checkCaller, checkCount, checkName } from "./checks.ts";
 import { checkOtherName } from "./names.ts";
 import type { Namespace, Place } from "./namespace.ts";

@@ -49,6 +49,8 @@ export const MAX_NAME_LENGTH = 255;
 /** For a path and for a symlink's target. */
 export const MAX_PATH_LENGTH = 4 * KiB - 1;
 export const MAX_PATH_STEPS = 2048;
+/** Each change reads all the directories above it. No path reaches half as deep. */
+export const MAX_DEPTH = 4096;
 export const MAX_SYMLINK_HOPS = 40;
 export const MAX_LINKS = 65_000;
 /** For a page of `readdir`, and for every list in a request bar `via`. */
@@ -335,6 +337,7 @@ export const rename = metaMethod(
     mode: oneOf(RENAME_MODES),
     hold: optional(Hold),
     remover,
+    via,
   }),
   struct({
     inode: Inode,
@@ -350,13 +353,13 @@ export const rename = metaMethod(
 export const unlink = metaMethod(
   0x40d,
   "unlink",
-  struct({ id: RequestId, ...place, hold: optional(Hold), remover }),
+  struct({ id: RequestId, ...place, hold: optional(Hold), remover, via }),
   struct({ inode: Inode, parent: Inode, held: bool }),
 );
 
-export const rmdir = metaMethod(0x40e, "rmdir", struct({ id: RequestId, ...place, remover }), Changed);
+export const rmdir = metaMethod(0x40e, "rmdir", struct({ id: RequestId, ...place, remover, via }), Changed);
 
-export const link = metaMethod(0x40f, "link", struct({ id: RequestId, inode: u53, ...place }), Changed);
+export const link = metaMethod(0x40f, "link", struct({ id: RequestId, inode: u53, ...place, via }), Changed);
 
 export const symlink = metaMethod(
   0x410,

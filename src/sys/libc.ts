@@ -53,9 +53,12 @@ export function declare(prototype: string): Call {
 /** At least 4 KiB. */
 export const KERNEL_PAGE_BYTES = declare("int getpagesize()")();
 
-/** Turns -1 into the errno, negated. Nothing else may be called in between. */
+/**
+ * Turns -1 into the errno, negated. Nothing else may be called in between. Even so V8's own work can, rarely, leave
+ * EAGAIN or zero there, and a failure must never pass for a success.
+ */
 export function checked(result: number): number {
-  return result < 0 ? -koffi.errno() : result;
+  return result < 0 ? -(koffi.errno() || ERRNO.EIO) : result;
 }
 
 const c = {

@@ -2,7 +2,7 @@ import { expect, test } from "vitest";
 import { encode, u32 } from "../../src/core/layout.ts";
 import { transact } from "../../src/kv/kv.ts";
 import { FORMAT_KEY } from "../../src/meta/records.ts";
-import { MAX_LIST_LENGTH, ROOT_INODE } from "../../src/protocol/meta.ts";
+import { MAX_DEPTH, MAX_LIST_LENGTH, ROOT_INODE } from "../../src/protocol/meta.ts";
 import { AGES_MS, Client, onRig, outcome, TABLE } from "./rig.ts";
 
 const at = (name, parent = ROOT_INODE) => ({ parent, name });
@@ -174,6 +174,21 @@ test("a service's clock that leaps ahead and back shuts no one out", () =>
     expect(store.commits).toBe(commits + 1);
     services[0].process.wallOffsetMs = 0;
     expect(await outcome(client.mkdir("after"))).toBe("ok");
+  }));
+
+test("directories nest to a limit", () =>
+  onRig(async (_, client) => {
+    let parent = ROOT_INODE;
+    // Built in parts, since each step costs its depth.
+    for (let depth = 0; depth < MAX_DEPTH; depth += 64) {
+      let bottom = await client.mkdir("part");
+      for (let i = 1; i < 64; i++) bottom = await client.mkdir("d", bottom);
+      const from = { parent: ROOT_INODE, name: "part" };
+      await client.call("rename", { from, to: { parent, name: "d" }, mode: "replace" });
+      parent = bottom;
+    }
+    expect(await outcome(client.mkdir("d", parent))).toBe("NameTooLong");
+    expect(await outcome(client.call("create", { parent, name: "f" }))).toBe("ok");
   }));
 
 test("a store of another cluster or a newer format is refused", () =>

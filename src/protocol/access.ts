@@ -1,7 +1,7 @@
 /** The rules of permission bits, for the requests whose reach no kernel sees. */
 import { constants } from "node:fs";
-import type { Inode } from "../protocol/meta.ts";
-import type { Caller } from "../protocol/trees.ts";
+import type { Inode } from "./meta.ts";
+import type { Caller } from "./trees.ts";
 
 const { R_OK, W_OK, X_OK } = constants;
 const STICKY = 0o1000;
