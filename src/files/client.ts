@@ -31,22 +31,25 @@ export interface Owner {
   readonly gid: number;
 }
 
-export interface NewEntry extends Owner {
+export interface Way {
+  /** The cached entries that led here. If one has changed, the call fails with `StaleFile`. */
+  readonly via?: readonly Step[];
+}
+
+export interface NewEntry extends Owner, Way {
   /** The permission bits, with the umask applied. */
   readonly mode: number;
 }
 
-export interface OpenOptions extends Access {
+export interface OpenOptions extends Access, Way {
   readonly truncate?: boolean;
-  /** The cached entries that led here. If one has changed, the call fails with `StaleFile`. */
-  readonly via?: readonly Step[];
 }
 
 export interface CreateOptions extends OpenOptions, NewEntry {
   readonly exclusive?: boolean;
 }
 
-export interface Removal extends Pick<OpenOptions, "via"> {
+export interface Removal extends Way {
   readonly remover?: Remover;
 }
 
@@ -154,16 +157,16 @@ export class FileClient {
     return { handle, inode: handle.inode, parent: reply.parent, created: reply.created };
   }
 
-  mkdir(parent: number, name: ByteString, { mode, uid, gid }: NewEntry): Promise<Changed> {
-    return this.#context.meta.mutate(meta.mkdir, { parent, name, mode, uid, gid });
+  mkdir(parent: number, name: ByteString, { mode, uid, gid, via = [] }: NewEntry): Promise<Changed> {
+    return this.#context.meta.mutate(meta.mkdir, { parent, name, mode, uid, gid, via });
   }
 
   mknod(parent: number, name: ByteString, entry: NodeEntry): Promise<Changed> {
-    return this.#context.meta.mutate(meta.mknod, { ...entry, parent, name });
+    return this.#context.meta.mutate(meta.mknod, { ...entry, parent, name, via: entry.via ?? [] });
   }
 
-  symlink(parent: number, name: ByteString, target: ByteString, { uid, gid }: Owner): Promise<Changed> {
-    return this.#context.meta.mutate(meta.symlink, { parent, name, target, uid, gid });
+  symlink(parent: number, name: ByteString, target: ByteString, { uid, gid, via = [] }: Owner & Way): Promise<Changed> {
+    return this.#context.meta.mutate(meta.symlink, { parent, name, target, uid, gid, via });
   }
 
   readlink(inode: number): Promise<ByteString> {

@@ -1,6 +1,7 @@
 /**
  * Finding names, and noticing when the cached names that led to a directory have gone stale. Missing names are never
- * cached, so every create follows a miss, and the check that the miss makes covers it.
+ * cached, so every create of a file follows a miss, and the check that the miss makes covers it. Calls that make other
+ * names do not walk again when that miss fails, but only when their own request does, so that checks for them.
  */
 import { sleep } from "../core/clock.ts";
 import { expectFault, Fault, isFault } from "../core/errors.ts";
@@ -8,6 +9,7 @@ import type { Inode, Step } from "../protocol/meta.ts";
 import { ERRNO } from "../sys/libc.ts";
 import { CACHE_MS, type Context, nameLifetime, noteEntry } from "./context.ts";
 import type { Header, Request } from "./request.ts";
+import { isCalling, MAKING_NAMES, RENAMING } from "./threads.ts";
 
 const DROP_NAME_MS = 1000;
 
@@ -20,9 +22,9 @@ export function stepsToCheck(context: Context, { thread, node }: Header): Step[]
   return context.retries.end(thread, node) ? undefined : stepsTo(context, node);
 }
 
-/** The same for a rename or a link, which has walked to `other` too. */
-export function stepsToBoth(context: Context, { thread, node }: Header, other: number): Step[] | undefined {
-  if (context.retries.endBoth(thread, [node, other])) return undefined;
+/** The same for a change that may follow a miss. A rename or a link has walked to `other` too. */
+export function stepsAfterMiss(context: Context, { thread, node }: Header, other = node): Step[] | undefined {
+  if (context.retries.endAfterMiss(thread, [node, other])) return undefined;
   return other === node ? stepsTo(context, node) : [...stepsTo(context, node), ...stepsTo(context, other)];
 }
 
@@ -59,6 +61,12 @@ async function dropFormerNames({ host, nodes, channel }: Context, directory: num
   await Promise.race([dropped, sleep(host.clock, DROP_NAME_MS)]);
 }
 
+/** Whether, with the name just found, the kernel has more names for an inode than it has. */
+function hasLostName({ nodes }: Context, { id, type, nlink }: Inode, wasCached: boolean): boolean {
+  const names = (nodes.get(id)?.links.length ?? 0) + (wasCached ? 0 : 1);
+  return names > (type === "directory" ? 1 : nlink);
+}
+
 function missing(error: unknown): undefined {
   if (isFault(error, "NotFound") || isFault(error, "StaleFile")) return undefined;
   throw error;
@@ -79,6 +87,10 @@ export async function lookup(context: Context, { header, name }: Request<"lookup
     return missing(error);
   });
   stale ||= steps === undefined && (inode === undefined || inode.type === "symlink");
+  // If a rename's source is such a name, the kernel takes both for one file, and succeeds without asking us.
+  if (inode !== undefined && !secondWalk && hasLostName(context, inode, cached?.inode === inode.id)) {
+    stale ||= await isCalling(thread, RENAMING);
+  }
 
   if (inode !== undefined && !stale) {
     if (inode.type === "directory" && cached?.inode !== inode.id) await dropFormerNames(context, inode.id, parent);
@@ -91,7 +103,7 @@ export async function lookup(context: Context, { header, name }: Request<"lookup
     // The kernel was checking an entry of its own. It drops that on any error and asks again, within the same walk.
     if (nodes.linkAt(parent, name) === cached) nodes.unlink(parent, name);
     channel.fail(header, stale ? ERRNO.ESTALE : ERRNO.ENOENT);
-  } else if (stale) {
+  } else if (stale && !(await isCalling(thread, MAKING_NAMES))) {
     throw stalePath();
   } else {
     retries.miss(thread, parent);

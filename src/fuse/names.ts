@@ -7,7 +7,7 @@ import type { Changed, RenameMode, Step } from "../protocol/meta.ts";
 import { RENAME } from "./abi.ts";
 import { PERMISSION_BITS } from "./attributes.ts";
 import { CACHE_MS, type Context, nameLifetime, noteChanged, noteEntry } from "./context.ts";
-import { stepsToBoth, stepsToCheck } from "./lookup.ts";
+import { stepsAfterMiss, stepsToCheck } from "./lookup.ts";
 import { TYPE_BITS } from "./reply.ts";
 import type { Header, Request } from "./request.ts";
 
@@ -48,18 +48,20 @@ function removal(context: Context, header: Header): Removal {
 }
 
 export async function mkdir(context: Context, { header, name, mode }: Request<"mkdir">): Promise<void> {
-  replyMade(context, header, name, await context.files.mkdir(header.node, name, newEntry(header, mode)));
+  const entry = { ...newEntry(header, mode), via: stepsAfterMiss(context, header) };
+  replyMade(context, header, name, await context.files.mkdir(header.node, name, entry));
 }
 
 export async function mknod(context: Context, { header, name, mode, rdev }: Request<"mknod">): Promise<void> {
   const type = MKNOD_TYPES.find((each) => TYPE_BITS[each] === (mode & constants.S_IFMT));
   if (type === undefined) throw new Fault("Invalid", "mknod cannot make this type of file");
-  const entry = { ...newEntry(header, mode), type, rdev };
+  const entry = { ...newEntry(header, mode), type, rdev, via: stepsAfterMiss(context, header) };
   replyMade(context, header, name, await context.files.mknod(header.node, name, entry));
 }
 
 export async function symlink(context: Context, { header, name, target }: Request<"symlink">): Promise<void> {
-  replyMade(context, header, name, await context.files.symlink(header.node, name, target, header));
+  const entry = { ...header, via: stepsAfterMiss(context, header) };
+  replyMade(context, header, name, await context.files.symlink(header.node, name, target, entry));
 }
 
 export async function readlink({ files, channel }: Context, { header }: Request<"readlink">): Promise<void> {
@@ -67,7 +69,7 @@ export async function readlink({ files, channel }: Context, { header }: Request<
 }
 
 export async function link(context: Context, { header, name, inode }: Request<"link">): Promise<void> {
-  const via = stepsToBoth(context, header, inode);
+  const via = stepsAfterMiss(context, header, inode);
   replyMade(context, header, name, await context.files.hardLink(inode, header.node, name, via));
 }
 
@@ -88,7 +90,7 @@ export async function rename(context: Context, request: Request<"rename">): Prom
     { parent: header.node, name },
     { parent: newParent, name: newName },
   ];
-  const via = stepsToBoth(context, header, newParent);
+  const via = stepsAfterMiss(context, header, newParent);
   const renamed = await files.rename(from, to, mode, { remover: callers.remover(header), via });
   for (const inode of [renamed.fromParent, renamed.toParent, renamed.inode, renamed.displaced]) {
     if (inode !== undefined) noteChanged(context, inode);

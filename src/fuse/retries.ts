@@ -52,15 +52,15 @@ export class Retries {
     this.#walks.set(thread, walk);
   }
 
-  /** A walk has found no such name in `node`. A rename or a link may follow, which is still part of it. */
+  /** A walk has found no such name in `node`. A change may follow, which is still part of it. */
   miss(thread: number, node: number): void {
     if (!this.end(thread, node)) return;
     this.#missed.add(thread);
     this.#clock.after(WALK_MS, () => this.#missed.delete(thread));
   }
 
-  /** As `end`, for a rename or a link, which has walked to both `nodes`. */
-  endBoth(thread: number, nodes: readonly number[]): boolean {
+  /** As `end`, for a change that may follow a miss, and has walked to each of `nodes`. */
+  endAfterMiss(thread: number, nodes: readonly number[]): boolean {
     const second = this.#missed.has(thread) || nodes.some((node) => this.of(thread)?.nodes.has(node));
     this.end(thread, 0);
     return second;

@@ -9,11 +9,10 @@
  * - A program that waits for a lock is ready for it, and its request hears of a signal at once.
  */
 import { constants as fs } from "node:fs";
-import { readFile } from "node:fs/promises";
-import { constants as os } from "node:os";
 import type { Clock, Timer } from "../core/clock.ts";
 import { must } from "../core/errors.ts";
 import type { Operation, Request } from "./request.ts";
+import { isDying } from "./threads.ts";
 
 const SWEEP_MS = 250;
 const KILLED_AFTER_MS = 500;
@@ -31,12 +30,6 @@ const REPEATABLE = new Set<Operation>([
   "opendir",
   "readdir",
 ]);
-
-/** Fields of proc_pid_stat(5), counted from the one after the command's name. */
-const STAT = { flags: 6, pendingSignals: 28, exitStatus: 49 };
-const PF_EXITING = 0x4;
-const KILL_BIT = 1 << (os.signals.SIGKILL - 1);
-const EXIT_SIGNAL_MASK = 0x7f;
 
 interface Wait {
   readonly request: Request;
@@ -111,14 +104,4 @@ async function mayLeave({ request, waitedMs, interrupted }: Wait): Promise<boole
 
 function isRepeatable(request: Request): boolean {
   return request.op === "open" ? (request.flags & fs.O_TRUNC) === 0 : REPEATABLE.has(request.op);
-}
-
-/** Any fatal signal shows as a pending SIGKILL, and then as the exit status. A stopped thread has such a status too. */
-async function isDying(thread: number): Promise<boolean> {
-  // Off the loop: this read waits for an exec, which may be waiting for us to flush a file.
-  const stat = await readFile(`/proc/${thread}/stat`, "latin1").catch(() => "");
-  const fields = stat.slice(stat.lastIndexOf(")") + 2).split(" ");
-  const killed = Number(fields[STAT.pendingSignals]) & KILL_BIT;
-  const exiting = Number(fields[STAT.flags]) & PF_EXITING;
-  return killed !== 0 || (exiting !== 0 && (Number(fields[STAT.exitStatus]) & EXIT_SIGNAL_MASK) !== 0);
 }

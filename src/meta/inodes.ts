@@ -13,6 +13,7 @@ import {
   MAX_DEPTH,
   type RequestOf,
   ROOT_INODE,
+  type Step,
   type Time,
 } from "../protocol/meta.ts";
 import { DEFAULT_TRASH_MS, MAX_TRASH_MS } from "../protocol/trees.ts";
@@ -79,7 +80,12 @@ export function addInode(space: Namespace, parent: Inode, wanted: NewInode, { id
   return addName(space, withInode(record, state), wanted);
 }
 
-export async function make(space: Namespace, wanted: NewInode, birth: Birth): Promise<Changed> {
+export async function make(
+  space: Namespace,
+  wanted: NewInode & { readonly via: readonly Step[] },
+  birth: Birth,
+): Promise<Changed> {
+  await space.checkVia(wanted.via);
   const [parent, entry] = await Promise.all([space.loadParent(wanted.parent), space.entry(wanted)]);
   if (entry !== undefined) throw exists(wanted.name);
   if (wanted.type === "directory" && (await space.lineage(parent.id)).length > MAX_DEPTH) {

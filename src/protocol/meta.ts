@@ -168,7 +168,7 @@ const quiet = list(u53);
 
 export const place = { parent: u53, name: byteString };
 /** `mode` has had the umask applied. A setgid parent overrides `gid`. */
-const newEntry = { id: RequestId, ...place, mode: u32, uid: u32, gid: u32 };
+const newEntry = { id: RequestId, ...place, mode: u32, uid: u32, gid: u32, via };
 
 /** The inode and its directory as the change left them, so that neither needs a `getattr`. */
 export const Changed = struct({ inode: Inode, parent: Inode });
@@ -247,7 +247,7 @@ export const setattr = metaMethod(
 export const create = metaMethod(
   0x404,
   "create",
-  struct({ ...newEntry, via, exclusive: bool, truncate: bool, handle: optional(u53) }),
+  struct({ ...newEntry, exclusive: bool, truncate: bool, handle: optional(u53) }),
   struct({ inode: Inode, parent: Inode, created: bool }),
 );
 
@@ -364,7 +364,7 @@ export const link = metaMethod(0x40f, "link", struct({ id: RequestId, inode: u53
 export const symlink = metaMethod(
   0x410,
   "symlink",
-  struct({ id: RequestId, ...place, uid: u32, gid: u32, target: byteString }),
+  struct({ id: RequestId, ...place, uid: u32, gid: u32, target: byteString, via }),
   Changed,
 );
 

@@ -13,6 +13,34 @@ test.each(
           put(A + "/f", b"%d" % i * 9000, "r+b")
           os.utime(A + "/f", (1, 1))
           same(get(B + "/f"), b"%d" % i * 9000)`,
+    "a directory that was replaced, to a call that changes what is in it": `
+      changes = [os.unlink, lambda f: os.rename(f, f + "2"), lambda f: os.link(f, f + "2"), lambda f: os.truncate(f, 1),
+                 lambda f: os.chmod(f, 0), lambda f: os.setxattr(f, "user.a", b""), lambda f: os.mkdir(f + "2"),
+                 lambda f: os.symlink("f", f + "2"), lambda f: os.mkfifo(f + "2")]
+      state = lambda d: (os.listdir(d), [(s.st_size, s.st_ctime_ns) for s in [os.fstat(os.open(f"{d}/{n}", 0)) for n in os.listdir(d) if n == "f"]])
+      for i, change in enumerate(changes):
+          for d in ["d", "new"]: os.mkdir(f"{A}/{d}{i}"); put(f"{A}/{d}{i}/f", b"data")
+          os.stat(f"{B}/d{i}/f")
+          os.rename(f"{A}/d{i}", f"{A}/old{i}"); os.rename(f"{A}/new{i}", f"{A}/d{i}")
+          old, new = state(f"{A}/old{i}"), state(f"{A}/d{i}")
+          change(f"{B}/d{i}/f")
+          same((i, state(f"{A}/old{i}"), state(f"{A}/d{i}") != new), (i, old, True))`,
+    "a directory that was moved, to a program inside it and to a rename": `
+      for d in ["x", "x/d", "y", "z"]: os.mkdir(f"{A}/{d}")
+      os.chdir(B + "/x/d"); put("f", b""); fd = os.open("f", 0)
+      os.rename(A + "/x/d", A + "/y/d")
+      os.mkdir("sub"); os.rename("f", "g"); os.link("g", "h"); os.unlink("h"); os.fchmod(fd, 0o600); os.chmod("sub", 0o700)
+      os.close(fd); os.chdir("/")
+      os.rename(B + "/y/d", B + "/z/d")
+      same(sorted(os.listdir(A + "/z/d")), ["g", "sub"])`,
+    "a name that was moved onto another and made again, to a rename between the two": `
+      for make in [os.mkdir, os.mkfifo]:
+          a, b = "/a" + make.__name__, "/b" + make.__name__
+          make(A + a); os.stat(B + a)
+          os.rename(A + a, A + b); make(A + a)
+          second = os.stat(A + a).st_ino
+          os.rename(B + a, B + b)
+          same([(e.name, e.inode()) for e in os.scandir(A) if e.name.endswith(make.__name__)], [(b[1:], second)])`,
     "a new size, even without asking for it": `
       for size in [10, 9000, 5, 70000, 0, 4096]:
           put(A + "/f", b"x" * size)

@@ -11,6 +11,7 @@ import assert from "node:assert/strict";
 import { setTimeout as sleep } from "node:timers/promises";
 import { isDeepStrictEqual } from "node:util";
 import { CACHE_MS } from "../../src/fuse/context.ts";
+import { ERRNO } from "../../src/sys/libc.ts";
 import { SeededRandom } from "../sim/random.ts";
 import { type Call, describeTree, drawCall } from "./calls.ts";
 
@@ -25,6 +26,7 @@ function attempt({ run }: Call, root: string) {
   try {
     return { result: run(root) };
   } catch (error) {
+    if (error.errno === -ERRNO.ESTALE) error.code = "ESTALE";
     if (!/^E[A-Z0-9]+$/.test(error.code)) throw error;
     return { errno: error.code };
   }
@@ -41,7 +43,7 @@ for (let step = 0, turn = 0; step < Number(steps); step++) {
   const call = drawCall(random, hasty);
   const wanted = attempt(call, local);
   let got = attempt(call, mounts[turn]);
-  if (hasty && !call.opens && got.errno !== undefined && !isDeepStrictEqual(got, wanted)) {
+  if (hasty && !call.opens && got.errno !== undefined && got.errno !== "ESTALE" && !isDeepStrictEqual(got, wanted)) {
     await waitOutCache();
     got = attempt(call, mounts[turn]);
   }
