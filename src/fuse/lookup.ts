@@ -23,9 +23,9 @@ export function stepsToCheck(context: Context, { thread, node }: Header): Step[]
 }
 
 /** The same for a change that may follow a miss. A rename or a link has walked to `other` too. */
-export function stepsAfterMiss(context: Context, { thread, node }: Header, other = node): Step[] | undefined {
-  if (context.retries.endAfterMiss(thread, [node, other])) return undefined;
-  return other === node ? stepsTo(context, node) : [...stepsTo(context, node), ...stepsTo(context, other)];
+export function stepsAfterMiss(context: Context, { thread, node }: Header, other = node): Step[] {
+  const unchecked = context.retries.endAfterMiss(thread, other === node ? [node] : [node, other]);
+  return unchecked.flatMap((each) => stepsTo(context, each));
 }
 
 /**

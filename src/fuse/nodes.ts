@@ -166,6 +166,13 @@ export class Nodes {
     return steps;
   }
 
+  /** A node, and the directories that lead to it. */
+  above(id: number): Set<number> {
+    const reached = new Set([id]);
+    for (const each of reached) for (const { parent } of this.#nodes.get(each)?.links ?? []) reached.add(parent);
+    return reached;
+  }
+
   #endBatch(): void {
     const count = this.#batches.push(this.#batch);
     this.#batch = [];

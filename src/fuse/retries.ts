@@ -14,6 +14,8 @@ const WALK_MS = 1000;
 interface Walk {
   /** The nodes at which it may end. */
   readonly nodes: Set<number>;
+  /** Where the other path of a rename may begin, and so end without finding a name. */
+  readonly above: ReadonlySet<number>;
   until: number;
 }
 
@@ -21,7 +23,7 @@ export class Retries {
   /** By thread, oldest first. */
   readonly #walks = new Map<number, Walk>();
   /** The threads whose second walk has just ended in a miss. */
-  readonly #missed = new Set<number>();
+  readonly #missed = new Map<number, Walk>();
   readonly #clock: Clock;
 
   constructor(clock: Clock) {
@@ -29,14 +31,14 @@ export class Retries {
   }
 
   /** The thread gets ESTALE. Without finding a name, its second walk can end only at one of `nodes`. */
-  begin(thread: number, nodes: readonly number[]): void {
+  begin(thread: number, nodes: readonly number[], above: ReadonlySet<number>): void {
     const now = this.#clock.now();
     for (const [other, { until }] of this.#walks) {
       if (until > now) break;
       this.#walks.delete(other);
     }
     this.#walks.delete(thread);
-    this.#walks.set(thread, { nodes: new Set(nodes), until: now + WALK_MS });
+    this.#walks.set(thread, { nodes: new Set(nodes), above, until: now + WALK_MS });
   }
 
   /** To be asked as a request arrives: the thread's second walk, if it is on one. */
@@ -54,16 +56,19 @@ export class Retries {
 
   /** A walk has found no such name in `node`. A change may follow, which is still part of it. */
   miss(thread: number, node: number): void {
-    if (!this.end(thread, node)) return;
-    this.#missed.add(thread);
-    this.#clock.after(WALK_MS, () => this.#missed.delete(thread));
+    const walk = this.of(thread);
+    if (!this.end(thread, node) || walk === undefined) return;
+    this.#missed.set(thread, walk);
+    this.#clock.after(WALK_MS, () => this.#missed.get(thread) === walk && this.#missed.delete(thread));
   }
 
-  /** As `end`, for a change that may follow a miss, and has walked to each of `nodes`. */
-  endAfterMiss(thread: number, nodes: readonly number[]): boolean {
-    const second = this.#missed.has(thread) || nodes.some((node) => this.of(thread)?.nodes.has(node));
-    this.end(thread, 0);
-    return second;
+  /** As `end`, for a change that may follow a miss. Gives those of the `nodes` it walked to that must be checked. */
+  endAfterMiss(thread: number, nodes: readonly number[]): number[] {
+    const walk = this.#missed.get(thread) ?? this.of(thread);
+    this.#walks.delete(thread);
+    this.#missed.delete(thread);
+    if (!nodes.some((node) => walk?.nodes.has(node))) return [...nodes];
+    return nodes.filter((node) => !walk?.nodes.has(node) && !walk?.above.has(node));
   }
 
   /** A walk has come to its end at `node`. True if it was a second one. */

@@ -158,7 +158,8 @@ export class Session {
     if (errno === ERRNO.ESTALE && !("handle" in request)) {
       host.metrics.count("fuse_walk_repeated");
       const parents = nodes.get(header.node)?.links.map(({ parent }) => parent) ?? [];
-      retries.begin(header.thread, [header.node, ...parents]);
+      const other = request.op === "rename" ? [request.newParent] : request.op === "link" ? [request.inode] : [];
+      retries.begin(header.thread, [header.node, ...parents, ...other], nodes.above(header.node));
     }
     // EIO alone tells a program's user nothing.
     if (errno === ERRNO.EIO) host.log.warn({ operation: request.op, inode: header.node }, fault.message);
