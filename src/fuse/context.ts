@@ -36,8 +36,18 @@ export function makeContext(host: Host, files: FileClient, channel: Channel): Co
 }
 
 /** A symlink is not among the steps to the file that it leads to, so no open would notice a stale one. */
-export function nameLifetime(inode: Inode): number {
-  return inode.type === "symlink" ? 0 : CACHE_MS;
+export function nameLifetime(context: Context, parent: number, name: ByteString, inode: Inode): number {
+  return inode.type === "symlink" || hasOtherName(context, parent, name, inode) ? 0 : CACHE_MS;
+}
+
+/**
+ * Whether the kernel may be trusting another name for the inode. It answers a rename between two such names itself,
+ * by doing nothing, though one of them may be stale. So it is given only one at a time to keep.
+ */
+export function hasOtherName({ host, nodes }: Context, parent: number, name: ByteString, { id }: Inode): boolean {
+  const kept = nodes.get(id)?.keptName;
+  if (kept === undefined || (kept.parent === parent && kept.name === name)) return false;
+  return host.clock.now() < kept.trustedUntil - ARRIVAL_MS + CACHE_MS;
 }
 
 /** Records an entry that the kernel has taken, and may keep for `nameMs`. */

@@ -40,19 +40,20 @@ export class Directories {
       .read(offset, (after) => files.readdir(header.node, after, limit, plus))
       .catch(emptyIfRemoved);
 
-    const found: [string, Inode][] = [];
+    const found: [string, Inode, number][] = [];
     for (const { name, id, type, inode, next } of entries) {
       if (body.length + prefix + direntLength(name) > room) break;
       if (plus && inode !== undefined) {
-        body.entry(inode, nameLifetime(inode), CACHE_MS);
-        found.push([name, inode]);
+        const nameMs = nameLifetime(this.#context, header.node, name, inode);
+        body.entry(inode, nameMs, CACHE_MS);
+        found.push([name, inode, nameMs]);
       } else if (plus) {
         body.blankEntry();
       }
       body.dirent(name, id, type, next);
     }
     if (!channel.reply(header, body.take())) return;
-    for (const [name, inode] of found) noteEntry(this.#context, header.node, name, inode, nameLifetime(inode));
+    for (const [name, inode, nameMs] of found) noteEntry(this.#context, header.node, name, inode, nameMs);
   }
 
   release({ header, handle }: Request<"releasedir">): void {

@@ -7,7 +7,7 @@ import { sleep } from "../core/clock.ts";
 import { expectFault, Fault, isFault } from "../core/errors.ts";
 import type { Inode, Step } from "../protocol/meta.ts";
 import { ERRNO } from "../sys/libc.ts";
-import { CACHE_MS, type Context, nameLifetime, noteEntry } from "./context.ts";
+import { CACHE_MS, type Context, hasOtherName, nameLifetime, noteEntry } from "./context.ts";
 import type { Header, Request } from "./request.ts";
 import { isCalling, MAKING_NAMES, RENAMING } from "./threads.ts";
 
@@ -61,12 +61,6 @@ async function dropFormerNames({ host, nodes, channel }: Context, directory: num
   await Promise.race([dropped, sleep(host.clock, DROP_NAME_MS)]);
 }
 
-/** Whether, with the name just found, the kernel has more names for an inode than it has. */
-function hasLostName({ nodes }: Context, { id, type, nlink }: Inode, wasCached: boolean): boolean {
-  const names = (nodes.get(id)?.links.length ?? 0) + (wasCached ? 0 : 1);
-  return names > (type === "directory" ? 1 : nlink);
-}
-
 function missing(error: unknown): undefined {
   if (isFault(error, "NotFound") || isFault(error, "StaleFile")) return undefined;
   throw error;
@@ -87,14 +81,13 @@ export async function lookup(context: Context, { header, name }: Request<"lookup
     return missing(error);
   });
   stale ||= steps === undefined && (inode === undefined || inode.type === "symlink");
-  // If a rename's source is such a name, the kernel takes both for one file, and succeeds without asking us.
-  if (inode !== undefined && !secondWalk && hasLostName(context, inode, cached?.inode === inode.id)) {
+  if (inode !== undefined && !secondWalk && hasOtherName(context, parent, name, inode)) {
     stale ||= await isCalling(thread, RENAMING);
   }
 
   if (inode !== undefined && !stale) {
     if (inode.type === "directory" && cached?.inode !== inode.id) await dropFormerNames(context, inode.id, parent);
-    const nameMs = secondWalk ? 0 : nameLifetime(inode);
+    const nameMs = secondWalk ? 0 : nameLifetime(context, parent, name, inode);
     if (secondWalk) retries.advance(thread, secondWalk, inode.id);
     if (channel.reply(header, body.entry(inode, nameMs, CACHE_MS).take())) {
       noteEntry(context, parent, name, inode, nameMs);

@@ -24,7 +24,7 @@ export function newEntry({ uid, gid }: Header, mode: number): NewEntry {
 }
 
 function replyMade(context: Context, header: Header, name: ByteString, { inode, parent }: Changed): void {
-  const nameMs = nameLifetime(inode);
+  const nameMs = nameLifetime(context, header.node, name, inode);
   noteChanged(context, parent);
   if (context.channel.reply(header, context.body.entry(inode, nameMs, CACHE_MS).take())) {
     noteEntry(context, header.node, name, inode, nameMs);

@@ -22,6 +22,8 @@ export class Node {
   /** The kernel gives back this many in FORGETs. */
   lookups = 0;
   links: Link[] = [];
+  /** The last of them that the kernel was allowed to keep. */
+  keptName: Link | undefined;
   children: Map<ByteString, Link> | undefined;
 
   /** How many handles the kernel has on it. */
@@ -128,7 +130,9 @@ export class Nodes {
     const link = this.linkAt(parent, name);
     if (link === undefined) return undefined;
     this.#nodes.get(parent)?.children?.delete(name);
-    const links = this.#nodes.get(link.inode)?.links ?? [];
+    const node = this.#nodes.get(link.inode);
+    if (node?.keptName === link) node.keptName = undefined;
+    const links = node?.links ?? [];
     const last = links.pop();
     if (last !== undefined && last !== link) {
       last.index = link.index;
@@ -192,6 +196,7 @@ export class Nodes {
     const known = directory.children.get(name);
     if (known?.inode === inode) {
       known.trustedUntil = Math.max(known.trustedUntil, trustedUntil);
+      if (trustedUntil > 0) node.keptName = known;
       return;
     }
     if (known !== undefined) this.unlink(parent, name);
@@ -200,5 +205,6 @@ export class Nodes {
     if (link.index === 0) node.links = [link];
     else node.links.push(link);
     directory.children.set(name, link);
+    if (trustedUntil > (node.keptName?.trustedUntil ?? 0)) node.keptName = link;
   }
 }

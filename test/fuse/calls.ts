@@ -83,10 +83,11 @@ export interface Call {
 export function drawCall(random: SeededRandom, typed: boolean): Call {
   const directory = () => Array.from({ length: random.pick([0, 0, 1, 1, 2]) }, () => `/${random.pick(["d", "e"])}`);
   const named = (names: string) => [...directory(), `/${random.pick([...(typed ? names : "defg")])}`].join("");
-  const [file, otherFile, dir] = [named("fg"), named("fg"), named("de")];
-  const [a, other] = random.chance(0.7) ? [file, otherFile] : [dir, named("de")];
-  // The kernel answers a rename of a name to itself from its cache.
-  const b = typed && other === a ? `${a}2` : other;
+  const [file, dir] = [named("fg"), named("de")];
+  // The kernel answers a rename or link of a name to itself from its cache.
+  const unlike = (first: string, path: string) => (typed && path === first ? `${path}2` : path);
+  const otherFile = unlike(file, named("fg"));
+  const [a, b] = random.chance(0.7) ? [file, otherFile] : [dir, unlike(dir, named("de"))];
   const place = () => random.pick([0, 4096, MiB]) + random.below(random.pick([1, 5000]));
   const [offset, length] = [place(), 1 + random.below(random.pick([100, 9000, 70_000]))];
   const data = random.buffer(length);
