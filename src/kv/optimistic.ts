@@ -211,6 +211,6 @@ function sameValue(a: Buffer | undefined, b: Buffer | undefined): boolean {
 
 function added(counter: Buffer | undefined, amount: number): Buffer {
   const sum = Buffer.allocUnsafe(COUNTER_BYTES);
-  sum.writeBigInt64LE(BigInt(readCounter(counter) + amount));
+  sum.writeBigInt64LE(BigInt.asIntN(8 * COUNTER_BYTES, (counter?.readBigInt64LE() ?? 0n) + BigInt(amount)));
   return sum;
 }

@@ -35,7 +35,10 @@ export async function run(flags: Flags): Promise<void> {
   const given = givenDisks(dir, flags);
   const doubt: Doubt = (reason) => {
     if (flags.yes) return warn(reason);
-    throw new Fault("Invalid", `${reason}; bring back any disk that is away, or add --yes to accept the loss`);
+    throw new Fault(
+      "Invalid",
+      `${reason}; bring back any disk that is away, or add --yes to give up what it holds for good`,
+    );
   };
   const host = createHost();
   await dir.exclusively(() => rebuild(host, dir, given, doubt)).finally(() => host.close());
