@@ -14,7 +14,6 @@ import {
   MAX_VALUE_BYTES,
   type Pair,
   type Reads,
-  readCounter,
 } from "./kv.ts";
 import { firstPairs, type Overlay, type View } from "./overlay.ts";
 
