@@ -127,6 +127,8 @@ export class FileClient {
       await file.awaitWriter();
       // This client's earlier writes must land before a truncate does.
       let cutNow = truncate && file.writer === undefined;
+      // A holder whose lock has expired must fail before it truncates, not after.
+      if (cutNow) await this.locks.verify(inode);
       const send = (handle: number) =>
         service.callOnce(
           meta.open,

@@ -166,6 +166,9 @@ describe("locks", () => {
     // The first try ends the writer. A mount does not say which descriptor truncates.
     for (let i = 0; i < 2; i++)
       await expect(old.client.truncate(id, 0)).rejects.toMatchObject({ code: "SessionExpired" });
+    await expect(old.client.open(id, { write: true, truncate: true })).rejects.toMatchObject({
+      code: "SessionExpired",
+    });
     expect(String(await readAll(next, id))).toBe("kept");
     await old.handle.close().catch(() => {});
     await old.client.truncate(id, 0);
