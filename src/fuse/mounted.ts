@@ -40,7 +40,7 @@ export class Mounted extends Steward {
       } catch (error) {
         if (!(force && isFault(error, "NotFound"))) throw error;
         // What is missing from another file system is still refused.
-        locate(pathBytes(path));
+        onNearestDirectory(pathBytes(path), () => {});
       }
     });
   }
@@ -68,7 +68,7 @@ function remove(path: ByteString, recursive: boolean): void {
       if (!recursive) throw new Fault("IsDirectory", "it is a directory; remove it recursively");
       exchange(parent, removeTree, { name });
       // The mount cannot drop the kernel's entry itself, as that waits for a lock which a request to it may hold.
-      libc.getxattr(entry, deskName({ verb: "stale", ticket: newTicket() }), NO_BYTES);
+      lookUpAfresh(entry);
     });
   } catch (error) {
     const isTop =
@@ -81,22 +81,40 @@ function remove(path: ByteString, recursive: boolean): void {
 
 /** Symlinks are followed as far as the path leads to a directory. The rest of it is taken as it is. */
 function locate(path: ByteString): { top: ByteString; way: ByteString } {
+  return onNearestDirectory(path, (at, mount, missing) => ({
+    top: mount.path,
+    way: [posix.relative(mount.path, pathOf(at)), ...missing].filter(Boolean).join("/"),
+  }));
+}
+
+function pathOf(directory: string): ByteString {
+  const path = toByteString(fs.readlinkSync(directory, "buffer"));
+  const { nlink, dev, ino } = fs.statSync(directory);
+  // A shell may still sit in a directory that has been deleted.
+  if (nlink === 0) return path.replace(/ \(deleted\)$/, "");
+  // Or in one that another mount has moved. The kernel goes on giving its old path, which may now be another's.
+  try {
+    const there = onMount(path, (at) => fs.statSync(at));
+    if (there.dev === dev && there.ino === ino) return path;
+  } catch (error) {
+    if (isFault(error, "AccessDenied")) return path;
+    if (!isMissing(error)) throw error;
+  }
+  throw new Fault("StaleFile", "the directory has been moved or removed; give a full path");
+}
+
+function isMissing(error: unknown): boolean {
+  return isFault(error, "NotFound") || isFault(error, "NotDirectory") || isFault(error, "SymlinkLoop");
+}
+
+/** `use` also gets the names of the path that lie past the last directory on it. */
+function onNearestDirectory<T>(path: ByteString, use: (at: string, mount: MountEntry, missing: ByteString[]) => T): T {
   const missing: ByteString[] = [];
   for (let known = path; ; known = posix.dirname(known)) {
     try {
-      return onMount(
-        known,
-        (at, mount) => {
-          const real = toByteString(fs.readlinkSync(at, "buffer"));
-          // A shell may still sit in a directory that has been deleted.
-          const named = fs.statSync(at).nlink === 0 ? real.replace(/ \(deleted\)$/, "") : real;
-          return { top: mount.path, way: [posix.relative(mount.path, named), ...missing].filter(Boolean).join("/") };
-        },
-        fs.constants.O_DIRECTORY,
-      );
+      return onMount(known, (at, mount) => use(at, mount, missing), fs.constants.O_DIRECTORY);
     } catch (error) {
-      const isMissing = isFault(error, "NotFound") || isFault(error, "NotDirectory") || isFault(error, "SymlinkLoop");
-      if (!isMissing || known === posix.dirname(known)) throw error;
+      if (!isMissing(error) || known === posix.dirname(known)) throw error;
       missing.unshift(posix.basename(known));
     }
   }
@@ -106,6 +124,8 @@ function locate(path: ByteString): { top: ByteString; way: ByteString } {
 function onMount<T>(path: ByteString, use: (at: string, mount: MountEntry) => T, flags = 0): T {
   let fd: number | undefined;
   try {
+    // An open with O_PATH never reaches the mount, so nothing else would check the cached names.
+    lookUpAfresh(fromByteString(path));
     fd = fs.openSync(fromByteString(path), O_PATH | flags);
     const id = Number(/^mnt_id:\s*(\d+)/m.exec(fs.readFileSync(`/proc/self/fdinfo/${fd}`, "latin1"))?.[1]);
     const mount = readMountTable("latin1").find((entry) => entry.id === id);
@@ -119,6 +139,10 @@ function onMount<T>(path: ByteString, use: (at: string, mount: MountEntry) => T,
   } finally {
     if (fd !== undefined) fs.closeSync(fd);
   }
+}
+
+function lookUpAfresh(path: Buffer): void {
+  libc.getxattr(path, deskName({ verb: "stale", ticket: newTicket() }), NO_BYTES);
 }
 
 function exchange<Request, Response>(at: string, errand: Errand<Request, Response>, request: Request): Response {
