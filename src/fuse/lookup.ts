@@ -17,6 +17,14 @@ export function stalePath(): Fault {
   return new Fault("StaleFile", "the path has changed since the kernel cached it");
 }
 
+/** Before a request gets ESTALE. `others` are the nodes that it has walked to besides its own. */
+export function expectSecondWalk(context: Context, header: Header, others: readonly number[], inRename = false): void {
+  const { host, nodes, retries } = context;
+  host.metrics.count("fuse_walk_repeated");
+  const parents = nodes.get(header.node)?.links.map(({ parent }) => parent) ?? [];
+  retries.begin(header.thread, [header.node, ...parents, ...others], nodes.above(header.node), inRename);
+}
+
 /** The cached names that an open or a removal must check, or undefined for a second walk, which has just looked them all up. */
 export function stepsToCheck(context: Context, { thread, node }: Header): Step[] | undefined {
   return context.retries.end(thread, node) ? undefined : stepsTo(context, node);
@@ -30,11 +38,13 @@ export function stepsAfterMiss(context: Context, { thread, node }: Header, other
 
 /**
  * Before a change of attributes, which must not hit a file that another mount has moved away from the path. A call on
- * a descriptor looks the same and would not survive ESTALE, so whatever may be open here goes unchecked.
+ * a descriptor looks the same and would not survive ESTALE, so whatever may be open here goes unchecked. If the same
+ * call may send `more` changes, a second walk stays believed for them.
  */
-export async function checkWay(context: Context, header: Header): Promise<void> {
+export async function checkWay(context: Context, header: Header, more = false): Promise<void> {
   const node = context.nodes.get(header.node);
   if (node === undefined || node.opens > 0 || !node.opensAreSeen) return;
+  if (more && context.retries.of(header.thread)?.nodes.has(header.node)) return;
   await context.files.checkPath(header.node, stepsToCheck(context, header) ?? []);
 }
 
@@ -88,7 +98,7 @@ export async function lookup(context: Context, { header, name }: Request<"lookup
   if (inode !== undefined && !stale) {
     if (inode.type === "directory" && cached?.inode !== inode.id) await dropFormerNames(context, inode.id, parent);
     const nameMs = secondWalk ? 0 : nameLifetime(context, parent, name, inode);
-    if (secondWalk) retries.advance(thread, secondWalk, inode.id);
+    if (secondWalk) retries.advance(thread, secondWalk, inode);
     if (channel.reply(header, body.entry(inode, nameMs, CACHE_MS).take())) {
       noteEntry(context, parent, name, inode, nameMs);
     }
@@ -97,7 +107,8 @@ export async function lookup(context: Context, { header, name }: Request<"lookup
     if (nodes.linkAt(parent, name) === cached) nodes.unlink(parent, name);
     channel.fail(header, stale ? ERRNO.ESTALE : ERRNO.ENOENT);
   } else if (stale && !(await isCalling(thread, MAKING_NAMES))) {
-    throw stalePath();
+    expectSecondWalk(context, header, [], await isCalling(thread, RENAMING));
+    channel.fail(header, ERRNO.ESTALE);
   } else {
     retries.miss(thread, parent);
     channel.fail(header, ERRNO.ENOENT);

@@ -55,7 +55,9 @@ export async function mkdir(context: Context, { header, name, mode }: Request<"m
 export async function mknod(context: Context, { header, name, mode, rdev }: Request<"mknod">): Promise<void> {
   const type = MKNOD_TYPES.find((each) => TYPE_BITS[each] === (mode & constants.S_IFMT));
   if (type === undefined) throw new Fault("Invalid", "mknod cannot make this type of file");
-  const entry = { ...newEntry(header, mode), type, rdev, via: stepsAfterMiss(context, header) };
+  // A bind never walks again, so its program would get the ESTALE.
+  const via = type === "socket" ? [] : stepsAfterMiss(context, header);
+  const entry = { ...newEntry(header, mode), type, rdev, via };
   replyMade(context, header, name, await context.files.mknod(header.node, name, entry));
 }
 

@@ -7,6 +7,7 @@
  * itself, and cannot be believed wrongly.
  */
 import type { Clock } from "../core/clock.ts";
+import type { Inode } from "../protocol/meta.ts";
 
 /** How long after its last answer a thread may still be on its second walk. */
 const WALK_MS = 1000;
@@ -16,6 +17,8 @@ interface Walk {
   readonly nodes: Set<number>;
   /** Where the other path of a rename may begin, and so end without finding a name. */
   readonly above: ReadonlySet<number>;
+  /** It began at one name of a rename, whose other path may begin anywhere. */
+  readonly inRename: boolean;
   until: number;
 }
 
@@ -31,14 +34,14 @@ export class Retries {
   }
 
   /** The thread gets ESTALE. Without finding a name, its second walk can end only at one of `nodes`. */
-  begin(thread: number, nodes: readonly number[], above: ReadonlySet<number>): void {
+  begin(thread: number, nodes: readonly number[], above: ReadonlySet<number>, inRename: boolean): void {
     const now = this.#clock.now();
     for (const [other, { until }] of this.#walks) {
       if (until > now) break;
       this.#walks.delete(other);
     }
     this.#walks.delete(thread);
-    this.#walks.set(thread, { nodes: new Set(nodes), above, until: now + WALK_MS });
+    this.#walks.set(thread, { nodes: new Set(nodes), above, inRename, until: now + WALK_MS });
   }
 
   /** To be asked as a request arrives: the thread's second walk, if it is on one. */
@@ -47,9 +50,10 @@ export class Retries {
     return walk !== undefined && this.#clock.now() < walk.until ? walk : undefined;
   }
 
-  /** The walk goes on to `node`, however long the answer took. */
-  advance(thread: number, walk: Walk, node: number): void {
-    walk.nodes.add(node);
+  /** The walk goes on to an inode, however long the answer took. A symlink may lead up without finding a name. */
+  advance(thread: number, walk: Walk, { id, type }: Inode): void {
+    walk.nodes.add(id);
+    if (type === "symlink") for (const node of walk.above) walk.nodes.add(node);
     walk.until = this.#clock.now() + WALK_MS;
     this.#walks.set(thread, walk);
   }
@@ -68,6 +72,7 @@ export class Retries {
     this.#walks.delete(thread);
     this.#missed.delete(thread);
     if (!nodes.some((node) => walk?.nodes.has(node))) return [...nodes];
+    if (walk?.inRename) return [];
     return nodes.filter((node) => !walk?.nodes.has(node) && !walk?.above.has(node));
   }
 

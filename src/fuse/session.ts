@@ -13,7 +13,7 @@ import { type Context, makeContext } from "./context.ts";
 import { Directories } from "./directories.ts";
 import { copy, fallocate, lseek } from "./holes.ts";
 import { getlk, setlk } from "./locks.ts";
-import { lookup } from "./lookup.ts";
+import { expectSecondWalk, lookup } from "./lookup.ts";
 import { link, mkdir, mknod, readlink, rename, rmdir, symlink, unlink } from "./names.ts";
 import { OpenFiles } from "./open-files.ts";
 import type { Request } from "./request.ts";
@@ -152,14 +152,12 @@ export class Session {
   }
 
   #fail(request: Served, fault: Fault): void {
-    const { host, channel, nodes, retries } = this.#context;
+    const { host, channel } = this.#context;
     const { header } = request;
     const errno = ERRNO[FAULTS[fault.code].errno as keyof typeof ERRNO];
     if (errno === ERRNO.ESTALE && !("handle" in request)) {
-      host.metrics.count("fuse_walk_repeated");
-      const parents = nodes.get(header.node)?.links.map(({ parent }) => parent) ?? [];
       const other = request.op === "rename" ? [request.newParent] : request.op === "link" ? [request.inode] : [];
-      retries.begin(header.thread, [header.node, ...parents, ...other], nodes.above(header.node));
+      expectSecondWalk(this.#context, header, other);
     }
     // EIO alone tells a program's user nothing.
     if (errno === ERRNO.EIO) host.log.warn({ operation: request.op, inode: header.node }, fault.message);

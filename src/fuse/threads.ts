@@ -11,8 +11,18 @@ const EXIT_SIGNAL_MASK = 0x7f;
 type Calls = Partial<Record<NodeJS.Architecture, Record<string, number>>>;
 
 export const MAKING_NAMES: Calls = {
-  x64: { mkdir: 83, link: 86, symlink: 88, mknod: 133, mkdirat: 258, mknodat: 259, linkat: 265, symlinkat: 266 },
-  arm64: { mknodat: 33, mkdirat: 34, symlinkat: 36, linkat: 37 },
+  x64: {
+    bind: 49,
+    mkdir: 83,
+    link: 86,
+    symlink: 88,
+    mknod: 133,
+    mkdirat: 258,
+    mknodat: 259,
+    linkat: 265,
+    symlinkat: 266,
+  },
+  arm64: { mknodat: 33, mkdirat: 34, symlinkat: 36, linkat: 37, bind: 200 },
 };
 export const RENAMING: Calls = {
   x64: { rename: 82, renameat: 264, renameat2: 316 },

@@ -94,7 +94,8 @@ export class Xattrs {
 
   async #change(header: Header, name: string, value?: Buffer, mode?: XattrMode): Promise<void> {
     const { files, channel, nodes } = this.#context;
-    await checkWay(this.#context, header);
+    // A chown or a truncate removes capabilities first.
+    await checkWay(this.#context, header, name === CAPABILITY && value === undefined);
     const node = nodes.get(header.node);
     if (node !== undefined && value !== undefined) {
       node.hadXattrs = true;
