@@ -9,6 +9,7 @@ import type { Inode, Step } from "../protocol/meta.ts";
 import { ERRNO } from "../sys/libc.ts";
 import { CACHE_MS, type Context, hasOtherName, nameLifetime, noteEntry } from "./context.ts";
 import type { Header, Request } from "./request.ts";
+import type { Cause } from "./retries.ts";
 import { isCalling, MAKING_NAMES, RENAMING } from "./threads.ts";
 
 const DROP_NAME_MS = 1000;
@@ -18,11 +19,11 @@ export function stalePath(): Fault {
 }
 
 /** Before a request gets ESTALE. `others` are the nodes that it has walked to besides its own. */
-export function expectSecondWalk(context: Context, header: Header, others: readonly number[], inRename = false): void {
+export function expectSecondWalk(context: Context, header: Header, others: readonly number[], cause: Cause): void {
   const { host, nodes, retries } = context;
   host.metrics.count("fuse_walk_repeated");
   const parents = nodes.get(header.node)?.links.map(({ parent }) => parent) ?? [];
-  retries.begin(header.thread, [header.node, ...parents, ...others], nodes.above(header.node), inRename);
+  retries.begin(header.thread, [header.node, ...parents, ...others], nodes.above(header.node), cause);
 }
 
 /** The cached names that an open or a removal must check, or undefined for a second walk, which has just looked them all up. */
@@ -107,7 +108,7 @@ export async function lookup(context: Context, { header, name }: Request<"lookup
     if (nodes.linkAt(parent, name) === cached) nodes.unlink(parent, name);
     channel.fail(header, stale ? ERRNO.ESTALE : ERRNO.ENOENT);
   } else if (stale && !(await isCalling(thread, MAKING_NAMES))) {
-    expectSecondWalk(context, header, [], await isCalling(thread, RENAMING));
+    expectSecondWalk(context, header, [], (await isCalling(thread, RENAMING)) ? "renameLookup" : undefined);
     channel.fail(header, ERRNO.ESTALE);
   } else {
     retries.miss(thread, parent);

@@ -11,16 +11,22 @@ import type { Inode } from "../protocol/meta.ts";
 
 /** How long after its last answer a thread may still be on its second walk. */
 const WALK_MS = 1000;
+/** Each link to a file with many names walks twice, and in between queues for its directory's lock. */
+const LINK_WALK_MS = 30_000;
+
+/** What a walk's first ESTALE answered, where that matters: a link, or the lookup of one of a rename's names. */
+export type Cause = "link" | "renameLookup" | undefined;
 
 interface Walk {
   /** The nodes at which it may end. */
   readonly nodes: Set<number>;
   /** Where the other path of a rename may begin, and so end without finding a name. */
   readonly above: ReadonlySet<number>;
-  /** It began at one name of a rename, whose other path may begin anywhere. */
-  readonly inRename: boolean;
+  readonly cause: Cause;
   until: number;
 }
+
+const patience = (cause: Cause): number => (cause === "link" ? LINK_WALK_MS : WALK_MS);
 
 export class Retries {
   /** By thread, oldest first. */
@@ -34,14 +40,14 @@ export class Retries {
   }
 
   /** The thread gets ESTALE. Without finding a name, its second walk can end only at one of `nodes`. */
-  begin(thread: number, nodes: readonly number[], above: ReadonlySet<number>, inRename: boolean): void {
+  begin(thread: number, nodes: readonly number[], above: ReadonlySet<number>, cause: Cause): void {
     const now = this.#clock.now();
     for (const [other, { until }] of this.#walks) {
       if (until > now) break;
       this.#walks.delete(other);
     }
     this.#walks.delete(thread);
-    this.#walks.set(thread, { nodes: new Set(nodes), above, inRename, until: now + WALK_MS });
+    this.#walks.set(thread, { nodes: new Set(nodes), above, cause, until: now + patience(cause) });
   }
 
   /** To be asked as a request arrives: the thread's second walk, if it is on one. */
@@ -54,7 +60,7 @@ export class Retries {
   advance(thread: number, walk: Walk, { id, type }: Inode): void {
     walk.nodes.add(id);
     if (type === "symlink") for (const node of walk.above) walk.nodes.add(node);
-    walk.until = this.#clock.now() + WALK_MS;
+    walk.until = this.#clock.now() + patience(walk.cause);
     this.#walks.set(thread, walk);
   }
 
@@ -72,7 +78,8 @@ export class Retries {
     this.#walks.delete(thread);
     this.#missed.delete(thread);
     if (!nodes.some((node) => walk?.nodes.has(node))) return [...nodes];
-    if (walk?.inRename) return [];
+    // Its other path may begin anywhere.
+    if (walk?.cause === "renameLookup") return [];
     return nodes.filter((node) => !walk?.nodes.has(node) && !walk?.above.has(node));
   }
 

@@ -157,7 +157,7 @@ export class Session {
     const errno = ERRNO[FAULTS[fault.code].errno as keyof typeof ERRNO];
     if (errno === ERRNO.ESTALE && !("handle" in request)) {
       const other = request.op === "rename" ? [request.newParent] : request.op === "link" ? [request.inode] : [];
-      expectSecondWalk(this.#context, header, other);
+      expectSecondWalk(this.#context, header, other, request.op === "link" ? "link" : undefined);
     }
     // EIO alone tells a program's user nothing.
     if (errno === ERRNO.EIO) host.log.warn({ operation: request.op, inode: header.node }, fault.message);

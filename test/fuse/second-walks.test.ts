@@ -43,3 +43,16 @@ describe.each(Object.entries(PLACES))("in %s", (_, enter) => {
     expect(await python(enter + call)).toBe("");
   });
 });
+
+test("many threads link a file that has many names, though each waits long for its turn", async () => {
+  const script = `
+    os.chdir(A); put("f", b"")
+    for i in range(260): os.link("f", f"first{i}")
+    barrier = threading.Barrier(1500)
+    def link(name): barrier.wait(); os.link("f", name)
+    threads = [threading.Thread(target=link, args=[str(i)]) for i in range(barrier.parties)]
+    for thread in threads: thread.start()
+    for thread in threads: thread.join()
+    same(len(os.listdir()), 1761)`;
+  expect(await python(script)).toBe("");
+}, 60_000);
