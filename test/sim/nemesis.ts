@@ -37,6 +37,7 @@ export class Nemesis {
   #storageFaults = 0;
   #calmSince = 0;
   #script: Promise<void> | undefined;
+  #calm = false;
 
   constructor(cluster: SimCluster, workers: Workers, log: (line: string) => void) {
     this.#cluster = cluster;
@@ -71,6 +72,7 @@ export class Nemesis {
 
   /** Ends every fault, as time and an operator would. */
   relent(): void {
+    this.#calm = true;
     this.#cluster.onPublish = undefined;
     for (const undo of this.#undos) undo();
     for (const device of this.#doomed) device.failing = () => false;
@@ -204,7 +206,8 @@ export class Nemesis {
       },
       blackout: () => this.#stop(random.chance(0.5) ? nodes : storage, (node) => node.cutPower()),
       partial_blackout: () => this.#stop(some(nodes), (node) => node.cutPower()),
-      shutdown: () => this.#stop([anyNode()], (node) => void node.stop()),
+      // A stop can outlast the storm: a metadata service first ships its log, which waits for the KV.
+      shutdown: () => this.#stop([anyNode()], (node) => void node.stop().then(() => this.#calm && this.#revive(node))),
       pause: () => {
         const node = anyNode();
         const { process } = node;
