@@ -66,7 +66,7 @@ export interface Surroundings {
   table(id: number): ChainTable | undefined;
   /** Whether this service does the background work. If several think so, they only waste effort. */
   onDuty(): boolean;
-  space?(): Promise<Space>;
+  space(): Promise<Space>;
   /** For a store that is a single copy: resolves once every commit so far has reached its second one. */
   secured?(): Promise<void>;
 }
@@ -106,8 +106,7 @@ export class Metadata {
     this.#cuts = new Cuts(store, around.chains, this.#layouts);
     const collector = new Collector(store, around.chains, this.#layouts, settings.fenceLingerMs);
     const sessions = new SessionWatch(store, Math.ceil(settings.sessionExpiryMs / settings.roundMs));
-    const space = async () => (await around.space?.()) ?? { capacity: 0, used: 0, available: 0 };
-    this.#trash = new TrashKeeper(store, collector, space);
+    this.#trash = new TrashKeeper(store, collector, () => around.space());
     const jobs = {
       sessions: () => sessions.round(),
       cuts: () => this.#cuts.finishAll(),
